@@ -1,0 +1,62 @@
+"""What a detector found in one picture."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Detection(NamedTuple):
+    box: tuple[float, float, float, float]
+    score: float
+    class_id: int
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Parallel arrays, best first. They slice like one: `found[found.scores > 0.5]`."""
+
+    boxes: NDArray[np.float32]
+    """[n, 4]: x1, y1, x2, y2 in the picture's own pixels."""
+    scores: NDArray[np.float32]
+    class_ids: NDArray[np.int32]
+    class_names: tuple[str, ...] = field(repr=False)
+    """Every class of the model, by id."""
+    width: int
+    height: int
+    limit_reached: bool = False
+    """Whether `max_detections` ended the search while weaker candidates were left."""
+
+    @property
+    def names(self) -> list[str]:
+        """The class name of each detection."""
+        return [self.class_names[class_id] for class_id in self.class_ids.tolist()]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __iter__(self) -> Iterator[Detection]:
+        boxes = map(tuple, self.boxes.tolist())
+        return map(Detection, boxes, self.scores.tolist(), self.class_ids.tolist(), self.names)
+
+    def __getitem__(self, index: int | slice | list[int] | NDArray[Any]) -> "Detections":
+        rows = np.atleast_1d(np.arange(len(self))[index])
+        return replace(
+            self, boxes=self.boxes[rows], scores=self.scores[rows], class_ids=self.class_ids[rows]
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON, as `boxforge detect --json` prints them."""
+        detections = [
+            {
+                "box": [round(edge, 2) for edge in found.box],
+                "score": round(found.score, 6),
+                "class_id": found.class_id,
+                "name": found.name,
+            }
+            for found in self
+        ]
+        return {"width": self.width, "height": self.height, "detections": detections}

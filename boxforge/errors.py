@@ -1,0 +1,48 @@
+"""The errors that boxforge raises. Each message names the thing, the fault and the next step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class BoxforgeError(Exception):
+    """The base of every error that a user can act on."""
+
+
+class OptionError(BoxforgeError, ValueError):
+    """An option is out of range, or does not go with another."""
+
+
+class PictureError(BoxforgeError, ValueError):
+    """A picture cannot be read."""
+
+
+class ModelError(BoxforgeError):
+    """A checkpoint, model or engine file cannot be used."""
+
+
+class UnavailableError(BoxforgeError):
+    """A package, driver or device that the request needs is missing."""
+
+
+class BuildError(BoxforgeError):
+    """TensorRT or NVRTC could not compile what it was given."""
+
+
+class CheckError(BoxforgeError):
+    """A converted model does not find the boxes that its source finds."""
+
+
+class InferenceError(BoxforgeError):
+    """A run failed on the device, or gave values that are not finite."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import into advice on which extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnavailableError(
+            f"{purpose} needs the package {error.name}, which is not installed. "
+            f"In the boxforge checkout, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""ONNX passes, one to a file. None of them needs torch."""

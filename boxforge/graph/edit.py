@@ -1,0 +1,43 @@
+"""The small edits from which passes are made."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes import common
+
+
+def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+    """The content of an initializer, or None for a value that is computed."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def add_constant(graph: ir.Graph, name: str, array: NDArray[Any]) -> ir.Value:
+    """Add an initializer, under `name` or a free name like it."""
+    while name in graph.initializers:
+        name += "_"
+    tensor = ir.tensor(np.asarray(array), name=name)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, less the optional ones that it leaves out."""
+    return [value for value in node.inputs if value is not None]
+
+
+def tidy(model: ir.Model) -> None:
+    """Drop what no output needs, and make every name unique."""
+    common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedFunctionsPass()(model)
+    common.NameFixPass()(model)
+
+
+def forget_shapes(graph: ir.Graph) -> None:
+    """Clear the shapes of inner values, which every consumer of the graph infers again."""
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None

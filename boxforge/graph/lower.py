@@ -1,0 +1,69 @@
+"""From the portable model to the graph that a GPU runs: one canvas, dense, with plugin nodes."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from boxforge.errors import ModelError
+from boxforge.graph.edit import forget_shapes, tidy
+from boxforge.graph.fold import fold_constants
+from boxforge.graph.half import convert_to_half
+from boxforge.graph.operators import DOMAIN, SHORTLIST
+from boxforge.graph.shapes import fix_inputs, settle_shapes
+from boxforge.graph.tail import declare_outputs, nms_node
+from boxforge.kernels import PLUGIN_VERSION
+from boxforge.recipe import Size
+from boxforge.spec import Precision
+
+# Their output's shape, or the work that they do, depends on data; a CUDA graph cannot hold that.
+_UNCAPTURABLE = frozenset(["If", "Loop", "Scan", "NonZero", "NonMaxSuppression", SHORTLIST])
+
+
+@dataclass(frozen=True)
+class Target:
+    canvas: Size
+    precision: Precision
+    batch: int | None
+    """None leaves the batch size free."""
+    slots: int
+    raw: bool = False
+    """End before NMS, with every box and score, so that no plugin is needed."""
+
+
+def lower(source: ir.Model, target: Target) -> ir.Model:
+    """A new model that shares its weights with `source`."""
+    model = source.clone()
+    graph = model.graph
+    batch = target.batch or "batch"
+    fix_inputs(graph, batch, target.canvas)
+
+    nms = nms_node(graph)
+    if target.raw:
+        for result, name in zip(nms.inputs, ("boxes", "scores"), strict=False):
+            graph.append(ir.node("Identity", [result], outputs=[ir.val(name)]))
+        graph.outputs[:] = [node.outputs[0] for node in list(graph)[-2:]]
+        graph.remove(nms, safe=True)
+    else:
+        declare_outputs(graph, batch, target.slots)
+        nms.attributes.add(ir.AttrInt64("slots", target.slots))
+        nms.attributes.add(ir.AttrString("plugin_version", PLUGIN_VERSION))
+        nms.attributes.add(ir.AttrString("plugin_namespace", ""))
+    # TensorRT 10's parser would inline a function of the same name, and never seek the plugin.
+    model.functions.clear()
+
+    if target.batch is None:
+        settle_shapes(model, target.canvas)
+    fold_constants(model)
+    if target.precision == "fp16":
+        convert_to_half(model, half_input=not target.raw)
+    tidy(model)
+    graph.inputs[:] = [value for value in graph.inputs if value.uses()]
+    if target.raw:
+        del model.opset_imports[DOMAIN]
+    if left := _UNCAPTURABLE & {node.op_type for node in graph}:
+        raise ModelError(
+            f"The model holds {', '.join(sorted(left))}, whose work depends on the data and cannot "
+            "be captured in a CUDA graph. It runs on the onnxruntime backend."
+        )
+    forget_shapes(graph)
+    return model

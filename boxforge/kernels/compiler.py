@@ -1,0 +1,71 @@
+"""Compile our `.cu` files with NVRTC, once for each GPU architecture, and load their kernels."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from boxforge.errors import BuildError, UnavailableError, needs_extra
+from boxforge.files import cache_folder, write_atomically
+from boxforge.kernels import cuda
+
+FOLDER = Path(__file__).parent
+_OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
+
+
+def kernel(file: str, name: str) -> Any:
+    """A kernel in the current context. The first call may compile, so make it before capturing."""
+    return _kernel(cuda.current_context(), file, name)
+
+
+def cubin(file: str, sm: int) -> bytes:
+    key = hashlib.sha256(repr((_sources(file), _OPTIONS)).encode()).hexdigest()[:32]
+    path = cache_folder("kernels") / f"{Path(file).stem}-sm{sm}-{key}.cubin"
+    if not path.exists():
+        write_atomically(path, compile_file(file, sm)[0])
+    return path.read_bytes()
+
+
+def compile_file(file: str, sm: int, *more: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log."""
+    with needs_extra("cuda", "Compiling kernels"):
+        from cuda.bindings import nvrtc
+
+    source, headers = _sources(file)
+    options = [option.encode() for option in (f"--gpu-architecture=sm_{sm}", *_OPTIONS, *more)]
+    try:
+        _, program = nvrtc.nvrtcCreateProgram(
+            source, file.encode(), len(headers), list(headers.values()), list(headers)
+        )
+    except RuntimeError as error:
+        raise UnavailableError(
+            f"NVRTC could not be loaded: {error}\n"
+            "In the boxforge checkout, run: pip install '.[cuda]'"
+        ) from error
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        text = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, text)
+        log = text.decode().rstrip("\0")
+        if status != 0:
+            raise BuildError(f"NVRTC could not compile {file} for sm_{sm} ({status.name}):\n{log}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _sources(file: str) -> tuple[bytes, dict[bytes, bytes]]:
+    headers = {path.name.encode(): path.read_bytes() for path in sorted(FOLDER.glob("*.cuh"))}
+    return (FOLDER / file).read_bytes(), headers
+
+
+@functools.cache
+def _module(context: int, file: str) -> Any:
+    return cuda.load_module(cubin(file, cuda.current_sm()))
+
+
+@functools.cache
+def _kernel(context: int, file: str, name: str) -> Any:
+    return cuda.find_function(_module(context, file), name)

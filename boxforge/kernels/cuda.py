@@ -1,0 +1,177 @@
+"""The thin layer over the CUDA driver. No other module calls it.
+
+Pointers, streams and graphs are plain integers, as TensorRT and torch exchange them. Everything but
+`has_gpu` and `open_device` expects a context to be current: `with device:` sees to that.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxforge.errors import InferenceError, OptionError, UnavailableError, needs_extra
+
+
+@functools.cache
+def driver() -> Any:
+    with needs_extra("cuda", "Using a GPU"):
+        from cuda.bindings import driver as bindings
+    return bindings
+
+
+def call(name: str, *arguments: object) -> Any:
+    """Call the driver, raise if it fails, and return what it gives besides its status."""
+    status, *results = getattr(driver(), name)(*arguments)
+    if status != 0:
+        raise InferenceError(f"CUDA failed in {name}: {status.name}.")
+    return results[0] if results else None
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU and its primary context, which TensorRT and torch use too."""
+
+    index: int
+    name: str
+    sm: int
+    """The compute capability, as in sm_87."""
+    context: Any
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self.context)
+
+    def __exit__(self, *exception: object) -> None:
+        call("cuCtxPopCurrent")
+
+
+def has_gpu() -> bool:
+    try:
+        return _count_devices() > 0
+    except UnavailableError:
+        return False
+
+
+@functools.cache  # the context is kept for the life of the process, and with it our kernels
+def open_device(index: int) -> Device:
+    count = _count_devices()
+    if index not in range(count):
+        raise OptionError(f"There is no GPU {index!r}: this machine has {count}, counted from 0.")
+    handle = call("cuDeviceGet", index)
+    name = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode()
+    return Device(index, name, _sm(handle), call("cuDevicePrimaryCtxRetain", handle))
+
+
+def current_context() -> int:
+    return int(call("cuCtxGetCurrent"))
+
+
+def current_sm() -> int:
+    return _sm(call("cuCtxGetDevice"))
+
+
+class Resources:
+    """Owns memory, streams and graphs, and frees them together, newest first."""
+
+    def __init__(self) -> None:
+        self._owned = ExitStack()
+
+    def device_memory(self, size: int) -> int:
+        return self._own("cuMemFree", call("cuMemAlloc", max(size, 1)))
+
+    def pinned_memory(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that kernels can reach too, at the same address."""
+        pointer = self._own("cuMemFreeHost", call("cuMemHostAlloc", size, 0))
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(pointer))
+
+    def stream(self) -> int:
+        """A stream that does not wait for the application's default one."""
+        flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+        return self._own("cuStreamDestroy", call("cuStreamCreate", int(flags)))
+
+    def capture(self, stream: int, enqueue: Callable[[], None]) -> int:
+        """Record what `enqueue` puts on `stream` as a graph. Other threads are not held up."""
+        mode = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call("cuStreamBeginCapture", stream, mode)
+        try:
+            enqueue()
+        except BaseException:
+            status, abandoned = driver().cuStreamEndCapture(stream)
+            if status == 0:
+                call("cuGraphDestroy", abandoned)
+            raise
+        graph = call("cuStreamEndCapture", stream)
+        try:
+            return self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
+        finally:
+            call("cuGraphDestroy", graph)
+
+    def on_free(self, release: Callable[[], object]) -> None:
+        """For what another library owns: it is released in its turn, with the context current."""
+        self._owned.callback(release)
+
+    def free(self) -> None:
+        self._owned.close()
+
+    def _own(self, destructor: str, handle: Any) -> int:
+        self._owned.callback(call, destructor, handle)
+        return int(handle)
+
+
+def load_module(cubin: bytes) -> Any:
+    return call("cuModuleLoadData", cubin)
+
+
+def find_function(module: Any, name: str) -> Any:
+    return call("cuModuleGetFunction", module, name.encode())
+
+
+def launch(
+    function: Any, grid: tuple[int, int], threads: int, stream: int, arguments: Sequence[Any]
+) -> None:
+    """`arguments` are ctypes values of the types that the kernel declares."""
+    addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    parameters = ctypes.addressof(addresses)
+    call("cuLaunchKernel", function, *grid, 1, threads, 1, 1, 0, stream, parameters, 0)
+
+
+def launch_graph(graph: int, stream: int) -> None:
+    call("cuGraphLaunch", graph, stream)
+
+
+def clear(pointer: int, words: int, stream: int) -> None:
+    call("cuMemsetD32Async", pointer, 0, words, stream)
+
+
+def download(pinned: NDArray[np.uint8], pointer: int, stream: int) -> None:
+    call("cuMemcpyDtoHAsync", pinned.ctypes.data, pointer, pinned.nbytes, stream)
+
+
+def synchronize(stream: int) -> None:
+    call("cuStreamSynchronize", stream)
+
+
+def _count_devices() -> int:
+    try:
+        call("cuInit", 0)
+    except (RuntimeError, InferenceError) as error:  # the first: no driver library to load
+        raise UnavailableError(
+            f"No NVIDIA GPU can be used here ({str(error).rstrip('.')}). "
+            "On a CPU, run the .onnx model on the onnxruntime backend."
+        ) from error
+    return int(call("cuDeviceGetCount"))
+
+
+def _sm(handle: Any) -> int:
+    attributes = driver().CUdevice_attribute
+    major = call(
+        "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle
+    )
+    minor = call(
+        "cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle
+    )
+    return int(major * 10 + minor)

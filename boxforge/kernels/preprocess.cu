@@ -1,0 +1,155 @@
+// From pinned host memory to the network's input. Sizes are read from memory, never passed as
+// arguments, so one captured graph serves frames of any size.
+//
+// upload      any grid, 256 threads. Copies the staging buffer, whose first word is its own length.
+//             A copy node would fix that length when the graph is captured.
+// preprocess  grid (canvas pixels / 256, batch), 256 threads, one for each pixel of the canvas.
+//             Resizes, pads, reorders and normalises. Like the libraries that it follows, it rounds
+//             to 8 bits after resizing.
+//
+// Limit: a frame has fewer than 2^31 bytes.
+
+#include <half.cuh>
+
+enum Interpolation { HALF_PIXEL, ALIGNED_CORNERS, ANTIALIASED };
+
+// preprocess.py lays out these two structs.
+struct Picture {
+    long long offset;  // of its packed BGR pixels, within the staging buffer
+    int height, width;
+    int resized_height, resized_width;
+    int top, left;
+};
+
+struct Recipe {
+    int height, width;  // of the canvas
+    int interpolation;
+    int rgb;
+    int half;           // the output's type: FP16 or FP32
+    float scale[3], shift[3], padding[3];  // for each output channel
+};
+
+extern "C" __global__ void upload(const uint4* __restrict__ host, uint4* __restrict__ device) {
+    __shared__ unsigned words;  // read once for each block: every read crosses the bus
+    if (threadIdx.x == 0) words = host[0].x;
+    __syncthreads();
+    const size_t stride = size_t(gridDim.x) * blockDim.x;
+#pragma unroll 4
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += stride) device[i] = host[i];
+}
+
+struct Source {
+    const unsigned char* pixels;
+    int height, width;
+
+    // Past an edge, the edge repeats.
+    __device__ const unsigned char* at(int y, int x) const {
+        return pixels + 3 * (min(max(y, 0), height - 1) * width + min(max(x, 0), width - 1));
+    }
+};
+
+// The first of two neighbours, and how far towards the second a position lies.
+struct Between {
+    int first;
+    float fraction;
+
+    __device__ explicit Between(float position) : first(floorf(position)), fraction(position - first) {}
+};
+
+// OpenCV's INTER_LINEAR on 8 bits: weights in 11-bit fixed point, and its order of rounding.
+__device__ void half_pixel(const Source& source, const Picture& picture, int y, int x, int* bgr) {
+    const auto centre = [](int i, int from, int to) {
+        return float((2LL * i + 1) * from - to) / float(2 * to);
+    };
+    const auto fixed = [](float weight) { return int(rintf(weight * 2048)); };
+    const Between row(centre(y, picture.height, picture.resized_height));
+    const Between column(centre(x, picture.width, picture.resized_width));
+    const int left = fixed(1 - column.fraction), right = fixed(column.fraction);
+    const int up = fixed(1 - row.fraction), down = fixed(row.fraction);
+    for (int c = 0; c < 3; ++c) {
+        const auto line = [&](int r) {
+            return (source.at(r, column.first)[c] * left + source.at(r, column.first + 1)[c] * right) >> 4;
+        };
+        bgr[c] = ((up * line(row.first) >> 16) + (down * line(row.first + 1) >> 16) + 2) >> 2;
+    }
+}
+
+// Darknet's: the first and last pixels of both pictures coincide.
+__device__ void aligned_corners(const Source& source, const Picture& picture, int y, int x, int* bgr) {
+    const auto step = [](int from, int to) { return float(from - 1) / max(to - 1, 1); };
+    const Between row(y * step(picture.height, picture.resized_height));
+    const Between column(x * step(picture.width, picture.resized_width));
+    for (int c = 0; c < 3; ++c) {
+        const auto line = [&](int r) {
+            const float left = source.at(r, column.first)[c];
+            return left + (source.at(r, column.first + 1)[c] - left) * column.fraction;
+        };
+        const float upper = line(row.first);
+        bgr[c] = rintf(upper + (line(row.first + 1) - upper) * row.fraction);
+    }
+}
+
+// A triangle filter along one axis, which widens when the picture shrinks.
+struct Window {
+    int start, end;
+    float centre, slope;  // the centre is measured from `start`, to keep its precision
+
+    __device__ Window(int i, int from, int to) {
+        const float radius = fmaxf(float(from) / to, 1), middle = (i + 0.5f) * from / to;
+        start = max(int(middle - radius + 0.5f), 0);
+        end = min(int(middle + radius + 0.5f), from);
+        centre = float((2LL * i + 1) * from - (2LL * start + 1) * to) / float(2 * to);
+        slope = 1 / radius;
+    }
+
+    __device__ float weight(int i) const { return fmaxf(1 - fabsf(i - start - centre) * slope, 0); }
+};
+
+// Pillow's BILINEAR: across, rounded to 8 bits, then down.
+__device__ void antialiased(const Source& source, const Picture& picture, int y, int x, int* bgr) {
+    const Window rows(y, picture.height, picture.resized_height);
+    const Window columns(x, picture.width, picture.resized_width);
+    float total[3] = {}, total_weight = 0;
+    for (int r = rows.start; r < rows.end; ++r) {
+        float line[3] = {}, line_weight = 0;
+        const unsigned char* pixel = source.at(r, columns.start);
+        for (int i = columns.start; i < columns.end; ++i, pixel += 3) {
+            const float weight = columns.weight(i);
+            for (int c = 0; c < 3; ++c) line[c] += pixel[c] * weight;
+            line_weight += weight;
+        }
+        const float weight = rows.weight(r), share = 1 / line_weight;
+        for (int c = 0; c < 3; ++c) total[c] += floorf(line[c] * share + 0.5f) * weight;
+        total_weight += weight;
+    }
+    for (int c = 0; c < 3; ++c) bgr[c] = floorf(total[c] / total_weight + 0.5f);
+}
+
+extern "C" __global__ void preprocess(
+    const unsigned char* __restrict__ staged,
+    const Picture* __restrict__ pictures,  // [batch]
+    const Recipe recipe,
+    void* __restrict__ images              // [batch, 3, height, width]
+) {
+    const int area = recipe.height * recipe.width, index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= area) return;
+    const Picture picture = pictures[blockIdx.y];
+    const int y = index / recipe.width - picture.top, x = index % recipe.width - picture.left;
+    const bool inside = y >= 0 && y < picture.resized_height && x >= 0 && x < picture.resized_width;
+
+    int bgr[3] = {};
+    if (inside) {
+        const Source source = {staged + picture.offset, picture.height, picture.width};
+        if (recipe.interpolation == HALF_PIXEL) half_pixel(source, picture, y, x, bgr);
+        else if (recipe.interpolation == ALIGNED_CORNERS) aligned_corners(source, picture, y, x, bgr);
+        else antialiased(source, picture, y, x, bgr);
+    }
+#pragma unroll
+    for (int c = 0; c < 3; ++c) {
+        const float level = recipe.rgb ? bgr[2 - c] : bgr[c];
+        const float value = inside ? level * recipe.scale[c] - recipe.shift[c] : recipe.padding[c];
+        const size_t place = (size_t(blockIdx.y) * 3 + c) * area + index;
+        if (recipe.half) static_cast<unsigned short*>(images)[place] = to_half(value);
+        else static_cast<float*>(images)[place] = value;
+    }
+}

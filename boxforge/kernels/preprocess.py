@@ -1,0 +1,49 @@
+"""Launches preprocess.cu."""
+
+import struct
+from ctypes import Structure, c_float, c_int, c_void_p
+from typing import get_args
+
+from boxforge.kernels import cuda
+from boxforge.kernels.compiler import kernel
+from boxforge.recipe import Interpolation, Recipe, Size
+
+PICTURE = struct.Struct("<q6i")
+"""A frame's offset in the staging buffer, its size, its resized size, and its top and left."""
+WORD_BYTES = 16
+"""`upload` moves words of this size. The buffer starts with their number, as a uint32."""
+
+_THREADS = 256
+_UPLOAD_BLOCKS = 64  # 256 KiB in flight: enough to fill the bus
+
+
+class _Recipe(Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("height", "width", "interpolation", "rgb", "half")),
+        *((name, c_float * 3) for name in ("scale", "shift", "padding")),
+    )
+
+
+def enqueue_upload(pinned: int, device: int, stream: int) -> None:
+    arguments = (c_void_p(pinned), c_void_p(device))
+    cuda.launch(kernel("preprocess.cu", "upload"), (_UPLOAD_BLOCKS, 1), _THREADS, stream, arguments)
+
+
+def enqueue(
+    recipe: Recipe,
+    canvas: Size,
+    half: bool,
+    batch: int,
+    staged: int,
+    pictures: int,
+    images: int,
+    stream: int,
+) -> None:
+    """`staged`, `pictures` and `images` are device addresses."""
+    interpolation = get_args(Interpolation).index(recipe.interpolation)
+    settings = _Recipe(
+        *canvas, interpolation, recipe.channels == "rgb", half, *recipe.normalisation
+    )
+    arguments = (c_void_p(staged), c_void_p(pictures), settings, c_void_p(images))
+    grid = (-(-canvas.height * canvas.width // _THREADS), batch)
+    cuda.launch(kernel("preprocess.cu", "preprocess"), grid, _THREADS, stream, arguments)
