@@ -1,0 +1,1 @@
+"""Running a model: pictures in, boxes out. Only the `torch` backend needs torch."""

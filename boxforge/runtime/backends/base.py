@@ -1,0 +1,54 @@
+"""What a backend does for a `Detector`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxforge.errors import InferenceError
+from boxforge.recipe import Placement, Size
+from boxforge.runtime.pictures import Frame
+from boxforge.spec import Precision, Spec, Thresholds
+
+
+class Outputs(NamedTuple):
+    """The model's outputs for a batch, on the canvas. The next run may overwrite them."""
+
+    counts: NDArray[np.int32]
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    class_ids: NDArray[np.int32]
+    status: NDArray[np.int32]
+
+
+class Backend(ABC):
+    name: str
+    device: str
+    precision: Precision
+    spec: Spec
+    canvas: Size | None
+    """None if each picture gets the canvas that its recipe asks for."""
+    batch: int
+    """The most frames in one run."""
+
+    @abstractmethod
+    def stage(
+        self, frames: Sequence[Frame], placements: Sequence[Placement], thresholds: Thresholds
+    ) -> None:
+        """Do the host's share of the work before a run. The frames share one canvas."""
+
+    @abstractmethod
+    def infer(self) -> Outputs:
+        """Run what was staged, and wait for it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def require_finite(self, outputs: Outputs) -> None:
+        if outputs.status[:, 0].any():
+            remedy = "Use precision fp32." if self.precision == "fp16" else "Check its weights."
+            raise InferenceError(
+                f"The model gave NaN or infinity on {self.name} in {self.precision}. {remedy}"
+            )

@@ -1,0 +1,126 @@
+"""From frame to boxes in one CUDA graph: upload, preprocess, network, NMS, download.
+
+The `tensorrt` and `torch` backends are this one class, with different networks.
+"""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from boxforge.kernels import cuda, preprocess
+from boxforge.recipe import Placement
+from boxforge.runtime.backends.base import Backend, Outputs
+from boxforge.runtime.backends.buffers import PICTURES, Results, Staging
+from boxforge.runtime.options import Compiled
+from boxforge.runtime.pictures import Frame
+from boxforge.spec import IMAGES, Thresholds
+
+_FULL_HD = 1080 * 1920 * 3
+
+
+class Network(ABC):
+    """Everything from `images` to the outputs of NMS. Its calls come with the context current."""
+
+    name: str
+
+    @abstractmethod
+    def enqueue(self, batch: int, addresses: Mapping[str, int], stream: int) -> None:
+        """After one call for a batch size, further ones may do only what a graph can capture."""
+
+    def capture(self, resources: cuda.Resources, stream: int, enqueue: Callable[[], None]) -> int:
+        """An executable graph of `enqueue`, which lasts as long as `resources`."""
+        return resources.capture(stream, enqueue)
+
+
+class GpuBackend(Backend):
+    def __init__(
+        self, gpu: cuda.Device, compiled: Compiled, load: Callable[[cuda.Resources], Network]
+    ) -> None:
+        self._gpu, self._compiled = gpu, compiled
+        self.spec, self.canvas, self.batch = compiled.spec, compiled.canvas, compiled.batch
+        self.precision, self.device = compiled.precision, gpu.name
+        self._lasting, self._by_capacity = cuda.Resources(), cuda.Resources()
+        self._graphs: dict[int, tuple[int, Outputs]] = {}
+        self._staging: Staging | None = None
+        self._staged = 0
+        with gpu:
+            self._stream = self._lasting.stream()
+            self._free = weakref.finalize(
+                self, _free, gpu, self._stream, self._by_capacity, self._lasting
+            )
+            self._free.atexit = False  # the driver may be gone by then, and frees it all anyway
+            try:
+                self._network = load(self._lasting)
+                values = self.batch * 3 * compiled.canvas.height * compiled.canvas.width
+                self._images = self._lasting.device_memory(
+                    values * (2 if compiled.half_input else 4)
+                )
+                self._results = Results(self._lasting, self.batch, compiled.slots)
+            except BaseException:
+                self._free()
+                raise
+        self.name = self._network.name
+
+    def stage(
+        self, frames: Sequence[Frame], placements: Sequence[Placement], thresholds: Thresholds
+    ) -> None:
+        needed = sum(frame.size for frame in frames)
+        if self._staging is None or needed > self._staging.capacity:
+            self._staging = self._grow(needed)
+        self._staging.write(frames, placements, thresholds)
+        self._staged = len(frames)
+
+    def infer(self) -> Outputs:
+        with self._gpu:
+            graph, outputs = self._graphs.get(self._staged) or self._capture(self._staged)
+            cuda.launch_graph(graph, self._stream)
+            cuda.synchronize(self._stream)
+        return outputs
+
+    def close(self) -> None:
+        self._free()
+
+    def _grow(self, needed: int) -> Staging:
+        """Up to full HD, the first buffer is the last. The graphs go with the old addresses."""
+        capacity = max(
+            needed, 2 * self._staging.capacity if self._staging else _FULL_HD * self.batch
+        )
+        self._staging = None
+        self._graphs.clear()
+        with self._gpu:
+            cuda.synchronize(self._stream)
+            self._by_capacity.free()
+            return Staging(self._by_capacity, self.batch, capacity)
+
+    def _capture(self, batch: int) -> tuple[int, Outputs]:
+        staging, compiled, stream = self._staging, self._compiled, self._stream
+        assert staging is not None
+        addresses = {IMAGES: self._images, **staging.addresses, **self._results.addresses}
+
+        def enqueue() -> None:
+            preprocess.enqueue_upload(staging.host.ctypes.data, staging.device, stream)
+            preprocess.enqueue(
+                self.spec.recipe,
+                compiled.canvas,
+                compiled.half_input,
+                batch,
+                staging.device,
+                addresses[PICTURES],
+                self._images,
+                stream,
+            )
+            self._network.enqueue(batch, addresses, stream)
+            cuda.download(self._results.host, self._results.device, stream)
+
+        enqueue()  # loads kernels and picks algorithms, which a capture may not do
+        cuda.synchronize(stream)
+        graph = self._network.capture(self._by_capacity, stream, enqueue)
+        self._graphs[batch] = graph, self._results.first(batch)
+        return self._graphs[batch]
+
+
+def _free(gpu: cuda.Device, stream: int, *owners: cuda.Resources) -> None:
+    with gpu:
+        cuda.synchronize(stream)
+        for resources in owners:
+            resources.free()

@@ -1,0 +1,1 @@
+"""TensorRT engines: building them, caching them, and their files."""

@@ -1,0 +1,184 @@
+"""Get an engine for a model: from the cache, or by building and checking one."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from boxforge.errors import ModelError, OptionError, UnavailableError
+from boxforge.files import StrPath, cache_folder, output_path
+from boxforge.kernels import cuda, tensorrt
+from boxforge.recipe import SizeLike
+from boxforge.runtime.backends.base import Backend
+from boxforge.runtime.backends.tensorrt import open_on_tensorrt
+from boxforge.runtime.check import Agreement, check, check_frames
+from boxforge.runtime.engine import builder
+from boxforge.runtime.engine.file import EngineFile, Platform
+from boxforge.runtime.model_file import is_engine, read_model
+from boxforge.runtime.options import Compiled, Options
+from boxforge.runtime.pictures import Frame
+from boxforge.spec import Precision
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Built:
+    path: Path
+    engine: EngineFile
+    cached: bool
+    """Whether an earlier build was reused."""
+    agreement: Agreement | None
+    """How closely it follows the FP32 model. None if it was not run."""
+
+
+def build_engine(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    precision: Precision = "fp16",
+    size: SizeLike | None = None,
+    batch: int = 1,
+    max_detections: int | None = None,
+    raw: bool = False,
+    sm: int | None = None,
+    images: StrPath | Sequence[StrPath] = (),
+    device: int = 0,
+) -> Built:
+    """Build an exported model into the cache, where a `Detector` finds it, and into `output`.
+
+    On a GPU the engine is checked against the FP32 model, on `images` or on generated pictures,
+    and is not kept if their detections differ. `sm` builds with TensorRT-RTX for a GPU that is not
+    present. `raw` leaves out NMS, and with it the need for our plugins.
+    """
+    source, options = Path(model), Options.parse(precision, size, batch, max_detections)
+    if is_engine(source):
+        raise OptionError(f"{source} is already an engine. Give the .onnx model.")
+    path = None if output is None else output_path(output, ".engine")
+    frames = check_frames(images)
+    gpu = gpu_to_build_on(sm, device)
+    built = _obtain(source, options, raw, gpu, sm, frames)
+    if gpu and built.cached:
+        built = replace(built, agreement=check_engine(built.engine, source, gpu, frames))
+    if path:
+        built.engine.write(path)
+    return replace(built, path=path or built.path)
+
+
+def gpu_to_build_on(sm: int | None, device: int) -> cuda.Device | None:
+    """None if the build is for an absent GPU. Raises if that cannot be done."""
+    tensorrt.load()
+    if sm is None and (tensorrt.module_name() != tensorrt.RTX or device or cuda.has_gpu()):
+        return cuda.open_device(device)
+    if tensorrt.module_name() != tensorrt.RTX:
+        raise UnavailableError("Only TensorRT-RTX builds for a GPU that is absent. Drop --sm.")
+    if sm is not None and sm not in _rtx_architectures():
+        raise OptionError(
+            f"TensorRT-RTX builds for --sm {', '.join(map(str, _rtx_architectures()))}, not {sm}. "
+            "For any other GPU, Jetson included, copy the .onnx model there and build on it."
+        )
+    return None
+
+
+def open_engine(path: Path, options: Options, device: int) -> Backend:
+    """The `tensorrt` backend for an engine file, or for a model through the cache."""
+    if is_engine(path):
+        engine = EngineFile.read(path)
+        _require_built_with(engine.compiled, options, path)
+        gpu = cuda.open_device(device)
+        engine.require_runs_on(gpu, path)
+    else:
+        gpu = cuda.open_device(device)
+        engine = _obtain(path, options, False, gpu, None, ()).engine
+    return open_on_tensorrt(engine.plan, engine.compiled, gpu)
+
+
+def check_engine(
+    engine: EngineFile, model: Path, gpu: cuda.Device, frames: Sequence[Frame] = ()
+) -> Agreement:
+    from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
+
+    with closing(open_on_tensorrt(engine.plan, engine.compiled, gpu)) as tested:
+        reference = OnnxRuntimeBackend(model)
+        return check(tested, reference, frames or check_frames(), engine.compiled.slots)
+
+
+def _obtain(
+    model: Path,
+    options: Options,
+    raw: bool,
+    gpu: cuda.Device | None,
+    sm: int | None,
+    frames: Sequence[Frame],
+) -> Built:
+    from filelock import FileLock
+
+    platform = Platform(tensorrt.version(), gpu.name if gpu else None, gpu.sm if gpu else sm)
+    options = replace(options, precision=options.precision or "fp16", batch=options.batch or 1)
+    key = _digest(model.read_bytes(), (options, raw, platform), _lowering_code())
+    path = cache_folder("engines") / f"{key}.engine"
+    if cached := _from_cache(path):
+        return cached
+    with FileLock(path.with_suffix(".lock")):
+        if cached := _from_cache(path):  # another process built it while we waited
+            return cached
+        graph, spec = read_model(model)
+        compiled = Compiled.choose(spec, options, raw)
+        log.info("Building an %s engine (%s)", compiled.precision, platform)
+        lowered = compiled.lower(graph, 1 if compiled.batch == 1 else None)
+        plan = builder.compile_plan(lowered, _order(compiled.batch, gpu, platform))
+        engine = EngineFile(plan, compiled, platform)
+        agreement = check_engine(engine, model, gpu, frames) if gpu else None
+        engine.write(path)
+    return Built(path, engine, False, agreement)
+
+
+def _order(batch: int, gpu: cuda.Device | None, platform: Platform) -> builder.Order:
+    device = gpu.index if gpu and gpu.sm not in _rtx_architectures() else None
+    if tensorrt.module_name() == tensorrt.RTX:
+        return builder.Order(batch, device, platform.sm, None)
+    timings = cache_folder("timings").resolve() / _digest(b"", platform)
+    return builder.Order(batch, device, platform.sm, str(timings))
+
+
+def _from_cache(path: Path) -> Built | None:
+    with suppress(FileNotFoundError, ModelError):  # a damaged entry is built again
+        return Built(path, EngineFile.read(path), True, None)
+    return None
+
+
+def _digest(content: bytes, *settings: object) -> str:
+    digest = hashlib.sha256(content)
+    digest.update(repr(settings).encode())
+    return digest.hexdigest()[:32]
+
+
+def _lowering_code() -> str:
+    """An upgrade that changes a pass or a plugin must not leave old engines in use."""
+    files = [*sorted((_PACKAGE / "graph").glob("*.py")), _PACKAGE / "kernels" / "plugins.py"]
+    return _digest(b"".join(file.read_bytes() for file in files))
+
+
+def _rtx_architectures() -> list[int]:
+    if tensorrt.module_name() != tensorrt.RTX:
+        return []
+    names = tensorrt.load().ComputeCapability.__members__
+    return [int(name[2:]) for name in names if name.startswith("SM")]
+
+
+def _require_built_with(compiled: Compiled, options: Options, path: Path) -> None:
+    if options.precision not in (None, compiled.precision):
+        fault = f"in {compiled.precision}, not {options.precision}"
+    elif options.size not in (None, compiled.canvas):
+        fault = f"for a {compiled.canvas} canvas, not {options.size}"
+    elif (options.batch or 1) > compiled.batch:
+        fault = f"for batches of up to {compiled.batch}, not {options.batch}"
+    elif (options.max_detections or 1) > compiled.slots:
+        fault = f"for up to {compiled.slots} detections, not {options.max_detections}"
+    else:
+        return
+    raise OptionError(f"{path} was built {fault}. Build another, or run the .onnx model.")

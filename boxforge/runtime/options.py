@@ -1,0 +1,71 @@
+"""What is fixed when a model is opened or built."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from boxforge.recipe import Size, SizeLike, require_choice, require_count
+from boxforge.spec import MAX_DETECTIONS, Precision, Spec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+BackendName = Literal["auto", "tensorrt", "torch", "onnxruntime"]
+MAX_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves a choice to the model, or to the engine that already made it."""
+
+    precision: Precision | None = None
+    size: Size | None = None
+    batch: int | None = None
+    max_detections: int | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        precision: Precision | None,
+        size: SizeLike | None,
+        batch: int | None,
+        max_detections: int | None,
+    ) -> "Options":
+        if precision is not None:
+            require_choice("precision", precision, Precision)
+        if batch is not None:
+            require_count("batch", batch, MAX_BATCH)
+        if max_detections is not None:
+            require_count("max_detections", max_detections, MAX_DETECTIONS)
+        return cls(precision, None if size is None else Size.parse(size), batch, max_detections)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What was fixed when a model was lowered. Its room for detections is in the spec."""
+
+    spec: Spec
+    canvas: Size
+    precision: Precision
+    batch: int
+    raw: bool = False
+
+    @classmethod
+    def choose(cls, spec: Spec, options: Options, raw: bool = False) -> "Compiled":
+        slots = options.max_detections or spec.thresholds.max_detections
+        spec = replace(spec, thresholds=replace(spec.thresholds, max_detections=slots))
+        canvas = spec.recipe.canvas(options.size)
+        return cls(spec, canvas, options.precision or "fp16", options.batch or 1, raw)
+
+    def lower(self, model: "ir.Model", batch: int | None) -> "ir.Model":
+        """The graph for one batch size, or for any."""
+        from boxforge.graph.lower import Target, lower
+
+        return lower(model, Target(self.canvas, self.precision, batch, self.slots, self.raw))
+
+    @property
+    def half_input(self) -> bool:
+        return self.precision == "fp16" and not self.raw
+
+    @property
+    def slots(self) -> int:
+        return self.spec.thresholds.max_detections

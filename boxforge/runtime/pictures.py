@@ -1,0 +1,120 @@
+"""Whatever a caller has for a picture, as upright 8-bit BGR; and finding pictures on disk."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from boxforge.errors import PictureError
+from boxforge.files import StrPath, replacing
+from boxforge.recipe import Channels, require_choice
+
+Frame = NDArray[np.uint8]
+"""[height, width, 3], BGR."""
+Picture = StrPath | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
+
+SUFFIXES = frozenset(
+    [".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"]
+)
+MAX_PIXELS = 250_000_000
+
+_TO_BGR = {
+    ("bgr", 1): cv2.COLOR_GRAY2BGR,
+    ("rgb", 1): cv2.COLOR_GRAY2BGR,
+    ("rgb", 3): cv2.COLOR_RGB2BGR,
+    ("bgr", 4): cv2.COLOR_BGRA2BGR,
+    ("rgb", 4): cv2.COLOR_RGBA2BGR,
+}
+
+
+def as_frame(picture: Picture, channels: Channels = "bgr") -> Frame:
+    """`channels` is the order of an array. Files and PIL images state their own."""
+    if isinstance(picture, np.ndarray):
+        return _from_array(picture, channels)
+    if isinstance(picture, Image.Image):
+        upright = ImageOps.exif_transpose(picture)
+        deep = upright.mode.startswith(("I", "F"))  # `convert` would clip these, not scale them
+        return _from_array(np.asarray(upright if deep else upright.convert("RGB")), "rgb")
+    if isinstance(picture, bytes | bytearray | memoryview):
+        return _decode(picture, "The data")
+    if isinstance(picture, str | os.PathLike):
+        try:
+            return _decode(Path(picture).read_bytes(), str(picture))
+        except OSError as error:
+            raise PictureError(f"{picture} cannot be read: {error.strerror}.") from error
+    raise PictureError(
+        "A picture is a path, encoded bytes, a PIL image or a NumPy array, "
+        f"not {type(picture).__name__}."
+    )
+
+
+def save_picture(frame: Frame, path: Path) -> None:
+    """In the format that the suffix names."""
+    with replacing(path) as draft:
+        Image.fromarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)).save(
+            draft, quality=92, compress_level=1
+        )
+
+
+def find_pictures(inputs: Iterable[StrPath]) -> list[Path]:
+    """The files named, and the pictures in the folders and glob patterns named, each once."""
+    found: dict[Path, None] = {}
+    for entry in map(Path, inputs):
+        if entry.exists() and not entry.is_dir():
+            paths = [entry]
+        else:
+            matches = [entry] if entry.is_dir() else glob.glob(str(entry), recursive=True)  # noqa: PTH207
+            paths = sorted(path for match in matches for path in _pictures_under(Path(match)))
+        if not paths:
+            fault = "holds no pictures" if entry.is_dir() else "does not exist or match a picture"
+            raise PictureError(f"{entry} {fault}.")
+        found.update(dict.fromkeys(paths))
+    return list(found)
+
+
+def _pictures_under(path: Path) -> Iterator[Path]:
+    """Hidden files and folders are passed over, macOS's `._photo.jpg` among them."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        if file.suffix.lower() in SUFFIXES and not hidden and not file.is_dir():
+            yield file
+
+
+def _decode(data: bytes | bytearray | memoryview, name: str) -> Frame:
+    try:
+        decoded = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    except cv2.error:  # no bytes at all, or a header past OpenCV's own limit
+        decoded = None
+    if decoded is None:
+        raise PictureError(
+            f"{name} cannot be decoded: it is cut off, damaged, or not a picture "
+            "(JPEG, PNG, WebP, TIFF or BMP)."
+        )
+    return _from_array(decoded, "bgr")
+
+
+def _from_array(array: NDArray[Any], channels: Channels) -> Frame:
+    if channels != "bgr":
+        require_choice("channels", channels, Channels)
+    depth = 1 if array.ndim == 2 else array.shape[2] if array.ndim == 3 else 0
+    if depth not in (1, 3, 4) or not array.size:
+        raise PictureError(
+            f"An array of shape {array.shape} is not a picture. Give [height, width] or "
+            "[height, width, 1, 3 or 4]; for several pictures, use `batch`."
+        )
+    if array.size // depth > MAX_PIXELS:
+        raise PictureError(f"The picture has more than {MAX_PIXELS:,} pixels. Tile or shrink it.")
+    if array.dtype.type is np.uint16:
+        array = (array >> 8).astype(np.uint8)
+    elif array.dtype != np.uint8:
+        raise PictureError(
+            f"The range of a {array.dtype} picture is ambiguous. Convert it to uint8 in 0..255."
+        )
+    code = _TO_BGR.get((channels, depth))
+    return array if code is None else np.asarray(cv2.cvtColor(array, code), np.uint8)
