@@ -1,0 +1,3 @@
+from boxforge.cli import main
+
+main()

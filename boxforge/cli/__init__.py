@@ -1,0 +1,44 @@
+"""The `boxforge` command. Each subcommand is thin, and imports what it needs when it runs."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from boxforge import __version__
+from boxforge.cli import bench, build, demo, detect, export, inspect
+from boxforge.cli.output import Notices, complain
+from boxforge.errors import BoxforgeError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (demo.demo, export.export, build.build, detect.detect, bench.bench, inspect.inspect):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"boxforge {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take a trained object detector to ONNX, TensorRT and a small runtime."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logger, notices = logging.getLogger("boxforge"), Notices()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notices)
+    try:
+        app(arguments, prog_name="boxforge")
+    except (BoxforgeError, OSError) as error:
+        complain(error)
+        sys.exit(1)
+    finally:
+        logger.removeHandler(notices)

@@ -1,0 +1,69 @@
+"""Results go to standard output; notices and errors go to standard error."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    from boxforge.spec import Spec
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            typer.secho(f"Note: {printable(record.getMessage())}", err=True, fg="yellow")
+        else:
+            typer.secho(printable(record.getMessage()), err=True, dim=True)
+
+
+def complain(error: object) -> None:
+    typer.secho(f"Error: {printable(error)}", err=True, fg="red")
+
+
+def printable(value: object) -> str:
+    """Class and file names come from outside, and must not be able to drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+
+
+def print_heading(text: object) -> None:
+    typer.secho(printable(text), bold=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def print_table(rows: Iterable[Sequence[object]], align: str, header: Sequence[str] = ()) -> None:
+    """`align` has a `<` or a `>` for each column. Nothing is wrapped or cut, so it pipes well."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for index, row in enumerate(cells):
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = (c + g if a == "<" else g + c for c, g, a in zip(row, gaps, align, strict=True))
+        typer.secho(f"  {'  '.join(padded)}".rstrip(), dim=bool(header and not index) or None)
+    sys.stdout.flush()
+
+
+def print_facts(title: object, facts: Mapping[str, object]) -> None:
+    print_heading(title)
+    print_table(facts.items(), "<<")
+
+
+def spec_facts(spec: "Spec") -> dict[str, object]:
+    shown = ", ".join(spec.names[:5]) + ", ..." * (len(spec.names) > 5)
+    return {
+        "family": spec.family,
+        "classes": f"{len(spec.names)}: {shown}",
+        "input": spec.recipe,
+        "defaults": spec.thresholds,
+    }
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"

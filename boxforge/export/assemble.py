@@ -1,0 +1,104 @@
+"""Join a family's network, its heads and the shared tail into one ONNX model."""
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from torch import Tensor
+
+from boxforge import __version__
+from boxforge.export.decode import Decode, every_cell
+from boxforge.export.family import Imported
+from boxforge.export.trace import FREE, trace
+from boxforge.graph.edit import forget_shapes, tidy
+from boxforge.graph.fold import fold_constants
+from boxforge.graph.fuse import fuse_into_convolutions
+from boxforge.graph.operators import DOMAIN, IR_VERSION, SHORTLIST, attach_functions
+from boxforge.graph.tail import end_with_nms
+from boxforge.recipe import Recipe
+from boxforge.spec import IMAGES, VALID_SIZE
+
+
+def assemble(imported: Imported) -> ir.Model:
+    recipe = imported.spec.recipe
+    images, valid_size = _examples(recipe)
+    with torch.no_grad():
+        raws = list(imported.network.eval()(images, valid_size))
+    free = {0: FREE, 2: FREE, 3: FREE} if recipe.multiple else {0: FREE}
+    model = trace(imported.network, (images, valid_size), (free, {0: FREE}))
+    graph = model.graph
+    sides = ("height", "width") if recipe.multiple else recipe.size
+    graph.inputs[0].name, graph.inputs[0].shape = IMAGES, ir.Shape(["batch", 3, *sides])
+    graph.inputs[1].name, graph.inputs[1].shape = VALID_SIZE, ir.Shape(["batch", 2])
+    _append_decode(graph, imported, raws, valid_size)
+
+    # The two traces named their free sides independently, so equal names would mean nothing.
+    forget_shapes(graph)
+    common.ClearMetadataAndDocStringPass()(model)  # torch notes source paths on every node
+    common.InlinePass()(model)
+    attach_functions(model)
+    tidy(model)
+    fold_constants(model)
+    fuse_into_convolutions(model)
+    common.DeduplicateInitializersPass()(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    tidy(model)
+    forget_shapes(graph)
+
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    common.RemoveUnusedOpsetsPass()(model)
+    model.ir_version = IR_VERSION
+    model.producer_name, model.producer_version = "boxforge", __version__
+    model.metadata_props.clear()
+    model.metadata_props.update(imported.spec.to_metadata())
+    return model
+
+
+def _examples(recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """Small, with no side equal to 1 or to another: tracing would take that for a rule."""
+    size = recipe.size
+    if recipe.multiple:
+        step = recipe.multiple * -(-32 // recipe.multiple)
+        size = recipe.canvas((3 * step, 5 * step))
+    return torch.zeros(2, 3, *size), torch.tensor([size, size], dtype=torch.int32)
+
+
+def _append_decode(
+    graph: ir.Graph, imported: Imported, raws: list[Tensor], valid_size: Tensor
+) -> None:
+    """Continue from the network's raw outputs to the end of the model."""
+    raw_axes = [
+        {axis: FREE for axis, side in enumerate(value.shape or ()) if not isinstance(side, int)}
+        for value in graph.outputs
+    ]
+    chosen = [torch.cat([cells, cells]) for cells in every_cell(raws)]  # never a single one
+    free_axes = (raw_axes, [{0: FREE}] * len(raws), {0: FREE})
+    decode = trace(Decode(imported.heads), (raws, chosen, valid_size), free_axes).graph
+
+    raw_inputs, chosen_inputs = decode.inputs[: len(raws)], decode.inputs[len(raws) : -1]
+    ir.convenience.replace_all_uses_with(
+        [*raw_inputs, decode.inputs[-1]], [*graph.outputs, graph.inputs[1]]
+    )
+    boxes, scores, *bounds = decode.outputs
+    _move_into(graph, decode)
+    graph.outputs[:] = [boxes, scores]
+    score = end_with_nms(graph)["score"]
+    for cells, bound in zip(filter(ir.Value.uses, chosen_inputs), bounds, strict=True):
+        shortlist = ir.node(SHORTLIST, [bound, score], domain=DOMAIN)
+        graph.append(shortlist)
+        cells.replace_all_uses_with(shortlist.outputs[0])
+    graph.sort()
+
+
+def _move_into(graph: ir.Graph, part: ir.Graph) -> None:
+    nodes, initializers = list(part), list(part.initializers.values())
+    part.outputs.clear()
+    part.initializers.clear()
+    part.remove(nodes)
+    for value in (*initializers, *(value for node in nodes for value in node.outputs)):
+        value.name = f"decode/{value.name}"
+    for node in nodes:
+        node.name = f"decode/{node.name}"
+    for value in initializers:
+        graph.register_initializer(value)
+    graph.extend(nodes)

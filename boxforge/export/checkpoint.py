@@ -1,0 +1,94 @@
+"""Read a PyTorch checkpoint without running any code that it names."""
+
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from boxforge.errors import ModelError
+
+# Layers that hold only tensors and settings, under the names that pickles know them by.
+_TORCH_LAYERS = {
+    f"{layer.__module__}.{layer.__name__}": layer
+    for layer in (
+        *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Dropout, nn.Flatten),
+        *(nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.BatchNorm2d, nn.SyncBatchNorm),
+        *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.ZeroPad2d, nn.Upsample),
+        *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.Mish, nn.Sigmoid),
+    )
+}
+
+
+class Inert:
+    """Stands in for every other class or function that a pickle names, and does nothing."""
+
+    pickled_name: str
+
+    def __new__(cls, *arguments: object) -> "Inert":
+        return super().__new__(cls)
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def named_classes(path: Path) -> list[str]:
+    """The classes and functions that a checkpoint names, beyond plain tensors and containers."""
+    try:
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except (ValueError, RuntimeError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        with path.open("rb") as file:
+            start = file.read(40)
+        raise ModelError(
+            f"{path} is not a whole PyTorch checkpoint in the format of torch 1.6 and later: it "
+            f"has {path.stat().st_size:,} bytes and starts with {start!r}. If it is cut off, a "
+            "web page or a Git LFS pointer, download it again; if it is older, save it again."
+        ) from error
+
+
+def load_checkpoint(path: Path, find_layer: Callable[[str], type | None]) -> Any:
+    """Unpickle `path`. `find_layer` gives the class that may stand for a pickled name."""
+    allowed: list[Any] = [
+        (
+            _TORCH_LAYERS.get(name)
+            or find_layer(name)
+            or type("Inert", (Inert,), {"pickled_name": name}),
+            name,
+        )
+        for name in named_classes(path)
+    ]
+    try:
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        # torch wraps the reason in advice to turn the protection off.
+        reason = str(error).partition("WeightsUnpickler error:")[2] or str(error)
+        raise ModelError(
+            f"{path} cannot be read without running its code ({reason.strip().splitlines()[0]}). "
+            "If you trust it, load it yourself and pass the module to `export_model`."
+        ) from error
+
+
+def pickled_model(path: Path, find_layer: Callable[[str], type | None]) -> nn.Module:
+    """The whole model in a YOLO checkpoint: the averaged one if there is one, as YOLO picks."""
+    model = load_checkpoint(path, find_layer)
+    if isinstance(model, dict):
+        model = model.get("ema") or model.get("model")
+    if unknown := sorted(_unknown_layers(model)):
+        raise ModelError(
+            f"{path} uses layers that boxforge does not know: {', '.join(unknown)}. "
+            "Load it with its own code and pass the module to `export_model`."
+        )
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{path} has no model under 'ema' or 'model'.")
+    return model
+
+
+def _unknown_layers(module: object) -> set[str]:
+    if isinstance(module, Inert):
+        return {module.pickled_name}
+    children = module._modules.values() if isinstance(module, nn.Module) else ()
+    return {name for child in children for name in _unknown_layers(child)}
