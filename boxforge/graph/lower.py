@@ -51,9 +51,10 @@ def lower(source: ir.Model, target: Target) -> ir.Model:
     # TensorRT 10's parser would inline a function of the same name, and never seek the plugin.
     model.functions.clear()
 
+    fold_constants(model)
     if target.batch is None:
         settle_shapes(model, target.canvas)
-    fold_constants(model)
+        fold_constants(model)
     if target.precision == "fp16":
         convert_to_half(model, half_input=not target.raw)
     tidy(model)

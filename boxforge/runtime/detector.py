@@ -16,8 +16,8 @@ from boxforge.detections import Detections
 from boxforge.errors import BoxforgeError, OptionError, PictureError
 from boxforge.files import StrPath
 from boxforge.recipe import Channels, Placement, Size, SizeLike
-from boxforge.runtime.backends import open_backend
 from boxforge.runtime.backends.base import Outputs
+from boxforge.runtime.backends.choice import open_backend
 from boxforge.runtime.options import BackendName, Options
 from boxforge.runtime.pictures import Frame, Picture, as_frame
 from boxforge.runtime.preprocess import to_picture
@@ -77,7 +77,7 @@ class Detector:
         """The defaults for every call."""
         self.last_stages = Stages(0.0, 0.0, 0.0)
         """Where the time of the latest picture or batch went."""
-        log.info("Running on %s", self)
+        log.info("Running on %s", str(self))  # a kept log record must not keep the GPU's memory
 
     def __call__(
         self, picture: Picture, *, channels: Channels = "bgr", **overrides: Unpack[Overrides]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch import cuda as torch_cuda
 
 from boxforge.errors import UnavailableError
 from boxforge.kernels import cuda
@@ -17,7 +18,7 @@ from boxforge.runtime.options import Compiled, Options
 
 
 def sees_gpu() -> bool:
-    return torch.cuda.is_available()
+    return torch_cuda.is_available()
 
 
 def open_on_torch(path: Path, options: Options, gpu: cuda.Device) -> GpuBackend:
@@ -47,7 +48,7 @@ class TorchNetwork(Network):
     def enqueue(self, batch: int, addresses: Mapping[str, int], stream: int) -> None:
         with (
             torch.no_grad(),
-            torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device)),
+            torch_cuda.stream(torch_cuda.ExternalStream(stream, self._device)),
             # TF32 would cost an FP32 model the accuracy for which it was chosen.
             torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
         ):
@@ -61,9 +62,9 @@ class TorchNetwork(Network):
 
     def capture(self, resources: cuda.Resources, stream: int, enqueue: Callable[[], None]) -> int:
         """torch must do the capturing, so that its allocator sets the graph's memory aside."""
-        graph = torch.cuda.CUDAGraph()
-        ours = torch.cuda.ExternalStream(stream, self._device)
-        with torch.cuda.graph(graph, stream=ours, capture_error_mode="thread_local"):
+        graph = torch_cuda.CUDAGraph()
+        ours = torch_cuda.ExternalStream(stream, self._device)
+        with torch_cuda.graph(graph, stream=ours, capture_error_mode="thread_local"):
             enqueue()
         resources.on_free(graph.reset)
         return graph.raw_cuda_graph_exec()

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
+from torch import cuda as torch_cuda
 from torch.nn import functional as F
 
 from boxforge.errors import UnavailableError
@@ -188,7 +189,7 @@ def _nms(*inputs: Tensor, slots: int, **plugin_fields: str) -> list[Tensor]:
     ]
     workspace = dense[0].new_empty(problem.workspace_bytes(), dtype=torch.uint8)
     sources, targets = ([tensor.data_ptr() for tensor in group] for group in (dense, outputs))
-    stream = torch.cuda.current_stream().cuda_stream
+    stream = torch_cuda.current_stream().cuda_stream
     nms.enqueue(problem, sources, targets, workspace.data_ptr(), stream)
     return outputs
 

@@ -1,0 +1,24 @@
+import contextlib
+import io
+from typing import NamedTuple
+
+import pytest
+
+from boxforge.cli import main
+
+
+class Printed(NamedTuple):
+    out: str
+    err: str
+
+
+def run(*arguments, status=0):
+    """Run the command in this process, so that it sees the emulated device."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+        pytest.raises(SystemExit) as stopped,
+    ):
+        main(list(map(str, arguments)))
+    assert stopped.value.code == status, err.getvalue()
+    return Printed(out.getvalue(), err.getvalue())

@@ -1,0 +1,117 @@
+import pytest
+
+from boxforge.export import export_model
+from boxforge.kernels import compiler, cuda, tensorrt
+from tests import models
+from tests.outside import data_file, missing
+
+REAL_GPU = cuda.has_gpu()
+
+
+def pytest_report_header():
+    return f"device: {cuda.open_device(0).name if REAL_GPU else 'emulated'}"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BOXFORGE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """The emulated driver, for a test that looks inside it."""
+    if REAL_GPU:
+        pytest.skip("this test needs the emulated device, and a real one is present")
+    from tests.emulator import tensorrt as emulated_tensorrt
+    from tests.emulator import torch_cuda
+    from tests.emulator.driver import Driver
+
+    driver = Driver()
+    monkeypatch.setattr(cuda, "driver", lambda: driver)
+    torch_cuda.install(monkeypatch, driver)
+    emulated_tensorrt.install(monkeypatch, driver)
+    yield driver
+    for cached in (cuda.open_device, compiler._module, compiler._kernel):
+        cached.cache_clear()
+    assert not driver.contexts, "a context was left current"
+    assert not any([driver.memory, driver.streams, driver.graphs]), "something was not freed"
+
+
+@pytest.fixture
+def gpu(request):
+    """The real GPU if there is one, and the emulated one otherwise."""
+    if not REAL_GPU:
+        request.getfixturevalue("emulator")
+    return cuda.open_device(0)
+
+
+@pytest.fixture
+def _tensorrt():
+    if not tensorrt.module_name():
+        missing("TensorRT is not installed")
+
+
+@pytest.fixture(params=["tensorrt", "torch"])
+def gpu_backend(request, gpu):
+    if request.param == "tensorrt":
+        request.getfixturevalue("_tensorrt")
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "onnxruntime",
+        *(pytest.param(n, marks=pytest.mark.device) for n in ("tensorrt", "torch")),
+    ]
+)
+def backend(request):
+    if request.param == "tensorrt":
+        request.getfixturevalue("_tensorrt")
+    if request.param != "onnxruntime":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """For models that many tests share."""
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def spots(folder):
+    return models.write_spot_detector(folder / "spots.onnx")
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(folder):
+    return models.write_darknet(folder / "tiny", models.TINY_CFG)
+
+
+@pytest.fixture(scope="session")
+def tiny(folder, tiny_weights):
+    return export_model(tiny_weights, folder / "tiny.onnx", names=["cat", "dog", "Bär"]).path
+
+
+@pytest.fixture(scope="session")
+def yolov5n(folder):
+    return export_model(data_file("weights/yolov5n.pt"), folder / "yolov5n.onnx").path
+
+
+@pytest.fixture(scope="session")
+def yolo_fastest(folder):
+    weights, names = data_file("weights/yolo-fastest-1.1.weights"), data_file("weights/coco.names")
+    return export_model(weights, folder / "yolo-fastest.onnx", names=names).path
+
+
+@pytest.fixture(scope="session")
+def detr(folder):
+    return export_model(models.trained_detr(), folder / "detr.onnx").path

@@ -1,0 +1,229 @@
+"""The CUDA driver, as `cuda.bindings.driver` presents it.
+
+Work on a stream is held back until somebody waits for it, new memory is full of junk and fenced,
+and whatever CUDA forbids during a capture is an error here too.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import threading
+from collections import Counter
+
+import numpy as np
+from cuda.bindings import driver as real
+
+from tests.emulator.kernels import Kernel
+
+_FENCE, _JUNK = 256, 0xFF  # as a float, the junk is NaN
+_WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush")
+_DURING_CAPTURE = ("cuCtx", "cuLaunchKernel", "cuStreamEndCapture")
+_checked_signatures = set()
+
+
+class Allocation:
+    def __init__(self, size, pinned):
+        self._bytes = np.full(size + 3 * _FENCE, _JUNK, np.uint8)
+        self._start = _FENCE + -self._bytes.ctypes.data % _FENCE
+        self.address, self.size, self.pinned = self._bytes.ctypes.data + self._start, size, pinned
+
+    def require_intact(self):
+        fences = self._bytes[: self._start], self._bytes[self._start + self.size :]
+        assert all((fence == _JUNK).all() for fence in fences), "a write went past an allocation"
+
+
+class Stream:
+    def __init__(self):
+        self.pending, self.captured = [], None
+
+    def enqueue(self, work):
+        (self.pending if self.captured is None else self.captured).append(work)
+
+    def drain(self):
+        while self.pending:
+            self.pending.pop(0)()
+
+
+class Driver:
+    """Methods named `do_cuX` answer for `cuX`; everything else comes from the real bindings."""
+
+    def __init__(self):
+        self.name, self.sm = "Emulated GPU", 89
+        self.backwards = False
+        """Run blocks and threads last to first."""
+        self.calls = Counter()
+        self.memory, self.streams, self.graphs = {}, {}, {}
+        self._loaded = {}
+        self._handles = itertools.count(0x1000)
+        self._thread = threading.local()
+
+    def __getattr__(self, name):
+        if not name.startswith("cu"):
+            return getattr(real, name)
+        answer = getattr(self, f"do_{name}")
+
+        def call(*arguments):
+            _check_signature(name, arguments)
+            self.calls[name] += 1
+            assert self.contexts or name.startswith(_WITHOUT_CONTEXT), f"{name} with no context"
+            if not name.startswith(_DURING_CAPTURE) and not name.endswith("Async"):
+                self.require_no_capture(name)
+            result = answer(*arguments)
+            return (real.CUresult.CUDA_SUCCESS, *([] if result is None else [result]))
+
+        return call
+
+    @property
+    def contexts(self):
+        return vars(self._thread).setdefault("contexts", [])
+
+    def require_no_capture(self, what):
+        assert all(s.captured is None for s in self.streams.values()), f"{what} during a capture"
+
+    def require_inside(self, address, size, pinned=False):
+        owners = (block for block in self.memory.values() if block.pinned == pinned)
+        assert any(b.address <= address <= b.address + b.size - size for b in owners), (
+            f"{size} bytes at {address:#x} are not in {'pinned' if pinned else 'device'} memory"
+        )
+
+    def do_cuInit(self, flags):
+        pass
+
+    def do_cuDeviceGetCount(self):
+        return 1
+
+    def do_cuDeviceGet(self, index):
+        return real.CUdevice(index)
+
+    def do_cuDeviceGetName(self, length, device):
+        return self.name.encode().ljust(length, b"\0")
+
+    def do_cuDeviceGetAttribute(self, attribute, device):
+        major, minor = divmod(self.sm, 10)
+        return {"MAJOR": major, "MINOR": minor}[attribute.name.rpartition("_CAPABILITY_")[2]]
+
+    def do_cuDevicePrimaryCtxRetain(self, device):
+        return real.CUcontext(next(self._handles))
+
+    def do_cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def do_cuCtxPopCurrent(self):
+        return self.contexts.pop()
+
+    def do_cuCtxGetCurrent(self):
+        return self.contexts[-1]
+
+    def do_cuCtxSynchronize(self):
+        self.require_no_capture("cuCtxSynchronize")
+        for stream in self.streams.values():
+            stream.drain()
+
+    def do_cuCtxGetDevice(self):
+        return real.CUdevice(0)
+
+    def do_cuMemAlloc(self, size):
+        return real.CUdeviceptr(self._allocate(size, pinned=False))
+
+    def do_cuMemHostAlloc(self, size, flags):
+        return self._allocate(size, pinned=True)
+
+    def do_cuMemFree(self, address):
+        self._free(int(address), pinned=False)
+
+    def do_cuMemFreeHost(self, address):
+        self._free(address, pinned=True)
+
+    def do_cuMemcpyHtoD(self, device, host, size):
+        self.require_inside(device, size)
+        ctypes.memmove(device, host, size)
+
+    def do_cuMemcpyDtoH(self, host, device, size):
+        self.require_inside(device, size)
+        ctypes.memmove(host, device, size)
+
+    def do_cuMemcpyDtoHAsync(self, host, device, size, stream):
+        def copy():
+            self.require_inside(host, size, pinned=True)
+            self.do_cuMemcpyDtoH(host, device, size)
+
+        self.streams[stream].enqueue(copy)
+
+    def do_cuMemsetD32Async(self, address, value, words, stream):
+        assert address % 4 == 0
+        content = np.full(words, value, np.uint32)
+        self.streams[stream].enqueue(
+            lambda: ctypes.memmove(address, content.ctypes.data, 4 * words)
+        )
+
+    def do_cuStreamCreate(self, flags):
+        return real.CUstream(self._register(self.streams, Stream()))
+
+    def do_cuStreamDestroy(self, stream):
+        self.streams.pop(int(stream)).drain()
+
+    def do_cuStreamSynchronize(self, stream):
+        self.streams[stream].drain()
+        for block in self.memory.values():
+            block.require_intact()
+
+    def do_cuStreamBeginCapture(self, stream, mode):
+        self.streams[stream].captured = []
+
+    def do_cuStreamEndCapture(self, stream):
+        work, self.streams[stream].captured = self.streams[stream].captured, None
+        return real.CUgraph(self._register(self.graphs, work))
+
+    def do_cuGraphInstantiate(self, graph, flags):
+        return real.CUgraphExec(self._register(self.graphs, self.graphs[int(graph)]))
+
+    def do_cuGraphDestroy(self, graph):
+        del self.graphs[int(graph)]
+
+    do_cuGraphExecDestroy = do_cuGraphDestroy
+
+    def do_cuGraphLaunch(self, graph, stream):
+        self.streams[stream].pending += self.graphs[graph]
+
+    def do_cuModuleLoadData(self, cubin):
+        assert cubin.startswith(b"\x7fELF")
+        return real.CUmodule(self._register(self._loaded, cubin))
+
+    def do_cuModuleGetFunction(self, module, name):
+        assert b"\0" + name + b"\0" in self._loaded[int(module)], f"the cubin has no {name}"
+        return real.CUfunction(self._register(self._loaded, Kernel(name.decode())))
+
+    def do_cuLaunchKernel(self, function, *launch):
+        grid_x, grid_y, grid_z, threads, *rest, stream, parameters, extra = launch
+        assert (grid_z, *rest, extra) == (1, 1, 1, 0, 0), "not emulated"
+        assert 0 < grid_x < 2**31
+        assert 0 < grid_y < 2**16
+        assert 0 < threads <= 1024
+        kernel = self._loaded[int(function)]
+        self.streams[stream].enqueue(
+            kernel.bind((grid_x, grid_y), threads, parameters, self.backwards)
+        )
+
+    def _allocate(self, size, pinned):
+        assert size > 0
+        block = Allocation(size, pinned)
+        self.memory[block.address] = block
+        return block.address
+
+    def _free(self, address, pinned):
+        assert not any(s.pending for s in self.streams.values()), "freed with work in flight"
+        block = self.memory.pop(address)
+        assert block.pinned == pinned
+        block.require_intact()
+
+    def _register(self, table, item):
+        table[handle := next(self._handles)] = item
+        return handle
+
+
+def _check_signature(name, arguments):
+    """The real binding converts its arguments, or raises TypeError, before it misses the driver."""
+    if (signature := (name, *map(type, arguments))) not in _checked_signatures:
+        with contextlib.suppress(RuntimeError):
+            getattr(real, name)(*arguments)
+        _checked_signatures.add(signature)

@@ -1,0 +1,44 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+from boxforge.export import darknet
+from boxforge.export.decode import Decode, every_cell
+from boxforge.export.family import Request
+from boxforge.graph.lower import Target, lower
+from boxforge.recipe import Size
+from boxforge.runtime.model_file import read_model
+
+
+@pytest.mark.parametrize("batch", [1, None])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_lowered_graph_is_valid_and_fixed_but_for_its_batch(tiny, batch, precision):
+    source, _ = read_model(tiny)
+    before = ir.to_proto(source).SerializeToString()
+    lowered = lower(source, Target(Size(32, 128), precision, batch, slots=50))
+    onnx.checker.check_model(ir.to_proto(lowered), full_check=True)
+    assert not lowered.functions
+    assert [node.op_type for node in lowered.graph if node.domain] == ["BoxforgeNMS"]
+    assert list(lowered.graph.inputs[0].shape[1:]) == [3, 32, 128]
+    assert list(lowered.graph.outputs[1].shape[1:]) == [50, 4]
+    convolutions = {node.outputs[0].dtype for node in lowered.graph if node.op_type == "Conv"}
+    assert convolutions == {ir.DataType.FLOAT16 if precision == "fp16" else ir.DataType.FLOAT}
+    assert {value.dtype for value in lowered.graph[-1].inputs[:2]} == {ir.DataType.FLOAT}
+    assert ir.to_proto(source).SerializeToString() == before
+
+
+def test_the_raw_graph_gives_every_box_and_score_with_standard_operators(tiny, tiny_weights):
+    raw = lower(read_model(tiny)[0], Target(Size(64, 96), "fp32", None, slots=300, raw=True))
+    images = torch.rand(3, 3, 64, 96, generator=torch.Generator().manual_seed(0))
+    session = onnxruntime.InferenceSession(ir.to_proto(raw).SerializeToString())
+    results = session.run(["boxes", "scores"], {"images": images.numpy()})
+
+    source = darknet.load(Request(tiny_weights))
+    with torch.no_grad():
+        raws = source.network.eval()(images)
+        expected = Decode(source.heads)(raws, every_cell(raws), torch.ones(3, 2))
+    for result, truth in zip(results, expected[:2], strict=True):
+        np.testing.assert_allclose(result, truth, rtol=1e-4, atol=1e-3)

@@ -1,0 +1,130 @@
+"""Both forms of preprocessing, the CUDA kernel and the CPU's, against the libraries they follow."""
+
+import functools
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from boxforge.kernels import preprocess as kernel
+from boxforge.recipe import Recipe, Size
+from boxforge.runtime.backends.buffers import PICTURES, Staging
+from boxforge.runtime.preprocess import preprocess
+from boxforge.spec import Thresholds
+from tests.kernels.memory import scratch
+
+
+def on_device(gpu, frames, recipe, canvas, half=False):
+    placements = [recipe.place(Size(*frame.shape[:2]), canvas) for frame in frames]
+    form = (len(frames), 3, *canvas), np.float16 if half else np.float32
+    with scratch(gpu) as device:
+        staging = Staging(device.resources, len(frames), sum(frame.size for frame in frames))
+        staging.write(frames, placements, Thresholds())
+        images, pictures = device.junk(*form), staging.addresses[PICTURES]
+        kernel.enqueue_upload(staging.host.ctypes.data, staging.device, device.stream)
+        kernel.enqueue(
+            recipe, canvas, half, len(frames), staging.device, pictures, images, device.stream
+        )
+        return device.get(images, *form)
+
+
+def on_host(frames, recipe, canvas):
+    images = np.full((len(frames), 3, *canvas), np.nan, np.float32)
+    for frame, image in zip(frames, images, strict=True):
+        preprocess(frame, recipe, recipe.place(Size(*frame.shape[:2]), canvas), image)
+    return images
+
+
+@pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.device), "cpu"])
+def run(request):
+    if request.param == "cpu":
+        return on_host
+    return functools.partial(on_device, request.getfixturevalue("gpu"))
+
+
+def aligned_corners(frame, size):
+    planes = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None].double()
+    resized = torch.nn.functional.interpolate(planes, size, mode="bilinear", align_corners=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
+ORACLES = {
+    "half_pixel": lambda frame, size: cv2.resize(frame, size[::-1]),
+    "aligned_corners": aligned_corners,
+    "antialiased": lambda frame, size: np.asarray(Image.fromarray(frame).resize(size[::-1], 2)),
+}
+
+
+def noise(random, height, width):
+    return random.integers(0, 256, (height, width, 3), np.uint8)
+
+
+def checkerboard(height, width):
+    return np.uint8(np.indices((height, width, 3))[:2].sum(axis=0) % 2 * 255)
+
+
+def levels(images):
+    """Back to [batch, height, width, BGR] in 0..255."""
+    return images[:, ::-1].transpose(0, 2, 3, 1) * 255
+
+
+@pytest.mark.parametrize("interpolation", ORACLES)
+@pytest.mark.parametrize("seed", range(8))
+def test_any_frame_is_resized_within_one_level(run, interpolation, seed):
+    random = np.random.default_rng(seed)
+    canvas = Size(*random.integers(2, 90, 2).tolist())
+    sizes = [*random.integers(1, 300, (4, 2)), (1, 1), (1, 57), canvas, np.multiply(canvas, 2)]
+    frames = [noise(random, *size) for size in sizes]
+    images = run(frames, Recipe(canvas, "stretch", interpolation), canvas)
+    for frame, image in zip(frames, levels(images), strict=True):
+        np.testing.assert_allclose(image, ORACLES[interpolation](frame, canvas), atol=1.001)
+
+
+@pytest.mark.parametrize("interpolation", ORACLES)
+@pytest.mark.parametrize("size", [(720, 1280), (333, 500)])
+def test_a_one_pixel_checkerboard_is_resized_within_one_level(run, interpolation, size):
+    frame, canvas = checkerboard(*size), Size(384, 640)
+    (image,) = levels(run([frame], Recipe(canvas, "stretch", interpolation), canvas))
+    np.testing.assert_allclose(image, ORACLES[interpolation](frame, canvas), atol=1.001)
+
+
+def test_the_kernel_rounds_as_opencv_does(gpu):
+    frame, canvas = noise(np.random.default_rng(0), 1080, 1920), Size(203, 416)
+    (image,) = levels(on_device(gpu, [frame], Recipe(canvas, "stretch"), canvas))
+    assert (image.round() != cv2.resize(frame, (416, 203))).mean() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("size", "canvas", "inner", "border"),
+    [
+        ((720, 1280), (384, 640), (360, 640), (12, 12, 0, 0)),
+        ((333, 500), (640, 640), (426, 640), (107, 107, 0, 0)),
+        ((500, 333), (384, 640), (384, 256), (0, 0, 192, 192)),
+        ((97, 64), (64, 64), (64, 42), (0, 0, 11, 11)),
+        ((61, 64), (64, 64), (61, 64), (1, 2, 0, 0)),
+    ],
+)
+def test_a_letterbox_pads_where_yolov5_does(run, size, canvas, inner, border):
+    frame, canvas = noise(np.random.default_rng(0), *size), Size(*canvas)
+    resized = cv2.resize(frame, inner[::-1])
+    expected = cv2.copyMakeBorder(resized, *border, cv2.BORDER_CONSTANT, value=(114,) * 3)
+    np.testing.assert_allclose(
+        levels(run([frame], Recipe(canvas), canvas))[0], expected, atol=1.001
+    )
+
+
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_each_channel_has_its_own_mean_std_and_fill(run, channels):
+    canvas = Size(2, 1)
+    recipe = Recipe(canvas, channels=channels, mean=(1, 2, 3), std=(2, 4, 8), fill=(9, 10, 11))
+    (image,) = run([np.uint8([[[35, 22, 11]]])], recipe, canvas)
+    first, last = (11, 35) if channels == "rgb" else (35, 11)
+    assert image[:, :, 0].tolist() == [[(first - 1) / 2, 4], [5, 2], [(last - 3) / 8, 1]]
+
+
+def test_fp16_is_fp32_rounded(gpu):
+    frames, canvas = [noise(np.random.default_rng(0), 50, 31)], Size(32, 64)
+    full, half = (on_device(gpu, frames, Recipe(canvas), canvas, half) for half in (False, True))
+    np.testing.assert_array_equal(half, full.astype(np.float16))
