@@ -78,9 +78,8 @@ def main():
         for classes in (1, CLASSES):
             for candidates in (10, 100, 1000, 3000, 10_000, 30_000):
                 ours, theirs, same = compare(candidates, classes, resources)
-                print(
-                    f"{candidates:10} {classes:8} {ours:9.1f} {theirs:12.1f} {theirs / ours:5.1f}x  {same}"
-                )
+                times = f"{ours:9.1f} {theirs:12.1f} {theirs / ours:5.1f}x"
+                print(f"{candidates:10} {classes:8} {times}  {same}")
                 resources.free()
 
 
