@@ -73,8 +73,11 @@ class Recipe:
             if len(values) != 3 or not all(abs(value) < 1e6 for value in values):
                 raise OptionError(f"{name} must be three numbers, one for each channel.")
             object.__setattr__(self, name, values)
-        if min(self.std) <= 0:
-            raise OptionError(f"std must be above zero, not {self.std}.")
+        if min(self.std) < 1 or 0 < max(self.mean) < 1:
+            raise OptionError(
+                f"mean {self.mean} and std {self.std} must be in pixel values, 0..255. "
+                "If yours are for pixels in 0..1, multiply both by 255."
+            )
         if self.multiple is not None:
             require_count("multiple", self.multiple, MAX_SIDE)
         self.canvas(self.size)

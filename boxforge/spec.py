@@ -14,6 +14,7 @@ METADATA_KEY = "boxforge"
 MAX_DETECTIONS = 100_000
 
 Precision = Literal["fp32", "fp16"]
+Architecture = Literal["yolov1", "fast-yolo", "yolov2", "yolov3", "yolov3-tiny"]
 
 IMAGES = "images"
 VALID_SIZE = "valid_size"
@@ -80,9 +81,21 @@ class Spec:
     names: tuple[str, ...]
     recipe: Recipe
     thresholds: Thresholds = field(default_factory=Thresholds)
+    batches: bool = True
+    """False if the graph takes only one picture at a time."""
+    trained: bool = True
+    """False if the weights are random, and good only for timing."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(map(str, self.names)))
+
+    def require_batch(self, batch: int) -> int:
+        if batch > 1 and not self.batches:
+            raise OptionError(
+                "This model came from an ONNX file whose batch size is fixed at 1. "
+                "For batches, export that file again with a dynamic batch axis."
+            )
+        return batch
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT_VERSION, **asdict(self)}
@@ -99,7 +112,14 @@ class Spec:
                     f"up to {FORMAT_VERSION}. Upgrade boxforge."
                 )
             recipe, thresholds = Recipe(**fields["recipe"]), Thresholds(**fields["thresholds"])
-            return cls(fields["family"], fields["names"], recipe, thresholds)
+            return cls(
+                fields["family"],
+                fields["names"],
+                recipe,
+                thresholds,
+                fields["batches"],
+                fields["trained"],
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(origin, error) from error
 
@@ -108,7 +128,8 @@ class Spec:
         if METADATA_KEY not in metadata:
             raise ModelError(
                 f"{origin} was not written by boxforge, so its classes, preprocessing and output "
-                "layout are unknown. Run `boxforge export` on the checkpoint that it came from."
+                f"layout are unknown. State them once: "
+                f"boxforge export {origin} --layout ... --resize ..."
             )
         try:
             return cls.from_dict(json.loads(metadata[METADATA_KEY]), origin)

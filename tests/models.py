@@ -7,12 +7,13 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from boxforge.export import darknet
 from boxforge.export.darknet.cfg import parse_cfg
 from boxforge.export.darknet.network import Darknet
+from boxforge.export.darknet.seeding import seed_weights
 from boxforge.graph.operators import IR_VERSION, OPSET, attach_functions
 from boxforge.graph.tail import end_with_nms
 from boxforge.recipe import Recipe, Size
-from boxforge.runtime.check import probe
 from boxforge.spec import Spec, Thresholds
 from tests.outside import missing
 
@@ -102,25 +103,24 @@ def trained_detr():
     return name
 
 
-def write_darknet(stem, cfg, seed=0, version=(0, 2, 0)):
-    """Seeded weights, with batch-norm statistics measured on a picture as training leaves them."""
-    torch.manual_seed(seed)
-    network = Darknet(parse_cfg(cfg, "test"))
-    for module in network.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-            torch.nn.init.uniform_(module.weight, 0.7, 1.3)
-            torch.nn.init.normal_(module.bias, std=0.2)
-    with torch.no_grad():
-        network(torch.from_numpy(probe(network.size)).permute(2, 0, 1)[None] / 255)
-    tensors = (tensor.detach().numpy() for layer in network.steps for tensor in layer.stored())
-    seen = struct.pack("<q" if version[1] >= 2 else "<i", 64000)
-    stem.with_suffix(".cfg").write_text(cfg)
-    weights = stem.with_suffix(".weights")
-    weights.write_bytes(
-        struct.pack("<3i", *version) + seen + b"".join(t.tobytes() for t in tensors)
-    )
-    return weights
+def write_darknet(stem, cfg, version=(0, 2, 0)):
+    """`cfg` is a path, or text to write beside the weights, which are seeded."""
+    if isinstance(cfg, str):
+        stem.with_suffix(".cfg").write_text(cfg)
+        cfg = stem.with_suffix(".cfg")
+    with torch.device("meta"):
+        network = Darknet(parse_cfg(cfg.read_text(), str(cfg)))
+    seed_weights(darknet.imported(network.to_empty(device="cpu"), "seeded"))
+    return save_darknet(network, stem.with_suffix(".weights"), version)
+
+
+def save_darknet(network, path, version=(0, 2, 0)):
+    with path.open("wb") as file:
+        file.write(struct.pack("<3iq" if 2 <= version[1] < 1000 else "<4i", *version, 64000))
+        for layer in network.steps:
+            for tensor in layer.stored():
+                tensor.detach().contiguous().numpy().tofile(file)
+    return path
 
 
 def write_model(path, body, constants, spec):

@@ -1,3 +1,6 @@
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +11,7 @@ from boxforge.cli import options
 from boxforge.cli.output import complain, print_facts, print_heading, print_json, print_table
 from boxforge.errors import OptionError
 from boxforge.recipe import Size
-from boxforge.spec import Thresholds
+from boxforge.spec import Architecture, Thresholds
 
 if TYPE_CHECKING:
     from boxforge.measure import Latency
@@ -17,7 +20,13 @@ _MAX_BYTES = 256 << 20  # of decoded pictures, which are all held in memory
 
 
 def bench(
-    model: options.Model,
+    model: Annotated[
+        Path | None, typer.Argument(help="An exported .onnx or a built .engine.")
+    ] = None,
+    arch: Annotated[
+        Architecture | None,
+        typer.Option(help="In place of a model: a paper's network, with random weights."),
+    ] = None,
     images: Annotated[
         Path | None, typer.Option(help="Pictures to time. Default: a generated 480x640 frame.")
     ] = None,
@@ -48,18 +57,21 @@ def bench(
         frames.append(as_frame(path))
         if (held := held + frames[-1].nbytes) > _MAX_BYTES:
             break
-    with Detector(
-        model,
-        backend=backend,
-        precision=precision,
-        size=size,
-        batch=batch,
-        max_detections=max_detections,
-        device=device,
-    ) as detector:
+    with (
+        _model_file(model, arch) as path,
+        Detector(
+            path,
+            backend=backend,
+            precision=precision,
+            size=size,
+            batch=batch,
+            max_detections=max_detections,
+            device=device,
+        ) as detector,
+    ):
         frames = frames or [probe(Size(480, 640))]
         latency = measure_latency(detector, frames, runs, score=score, iou=iou)
-    latency.conditions.update(model=str(model), source=str(images or "generated"))
+    latency.conditions.update(model=str(model or arch), source=str(images or "generated"))
     if as_json:
         print_json(latency.to_dict())
     else:
@@ -69,12 +81,25 @@ def bench(
         raise typer.Exit(1)
 
 
+@contextmanager
+def _model_file(model: Path | None, arch: Architecture | None) -> Iterator[Path]:
+    if model and not arch:
+        yield model
+    elif arch and not model:
+        from boxforge.export import export_model
+
+        with tempfile.TemporaryDirectory(prefix="boxforge-") as folder:
+            yield export_model(None, Path(folder) / "model.onnx", arch=arch).path
+    else:
+        raise OptionError("Give either a MODEL or --arch.")
+
+
 def _print_report(latency: "Latency") -> None:
     from boxforge.measure.latency import PAPER_FPS
 
     facts = latency.conditions
     print_facts(
-        facts["model"],
+        facts["model"] + " (untrained weights)" * (not facts["trained"]),
         {
             "backend": f"{facts['backend']}, {facts['precision']}, batch {facts['batch']}",
             "device": facts["host"]

@@ -43,6 +43,8 @@ def build(
     device: Annotated[int, typer.Option(help="Which GPU.")] = 0,
     images: options.CheckImages = None,
     cfg: options.Cfg = None,
+    arch: options.Arch = None,
+    nms_free: options.NmsFree = False,
     names: options.Names = None,
     resize: options.ResizeRule = None,
     interpolation: options.InterpolationRule = None,
@@ -64,13 +66,15 @@ def build(
                 source,
                 Path(folder) / "model.onnx",
                 cfg=cfg,
+                arch=arch,
+                nms_free=nms_free,
                 names=names,
                 size=size,
                 resize=resize,
                 interpolation=interpolation,
                 images=images or (),
             ).path
-        elif cfg or names or resize or interpolation:
+        elif cfg or arch or nms_free or names or resize or interpolation:
             raise OptionError(f"{model} is already exported. Options for the source go to export.")
         built = build_engine(
             model,

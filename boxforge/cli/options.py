@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 import typer
 
 from boxforge import spec
-from boxforge.recipe import Interpolation, Resize
+from boxforge.recipe import Channels, Interpolation, Resize
 from boxforge.runtime.options import BackendName
 
 _RUNNING, _THRESHOLDS, _SOURCE = "Running", "Thresholds (default: the model's)", "The source"
+_RECIPE = "Preprocessing (default: the source's)"
 
 Model = Annotated[Path, typer.Argument(help="An exported .onnx or a built .engine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -66,6 +67,44 @@ Cfg = Annotated[
     Path | None,
     typer.Option(help="Darknet's cfg, if not beside the weights.", rich_help_panel=_SOURCE),
 ]
+Arch = Annotated[
+    spec.Architecture | None,
+    typer.Option(
+        metavar="NAME",
+        help="A paper's network, for a state dict or, with no source, random weights: "
+        "yolov1, fast-yolo, yolov2, yolov3 or yolov3-tiny.",
+        rich_help_panel=_SOURCE,
+    ),
+]
+NmsFree = Annotated[
+    bool,
+    typer.Option("--nms-free", help="Take YOLO26's one-to-one head.", rich_help_panel=_SOURCE),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option(
+        help="What the outputs of your own ONNX file mean: yolov5, yolov8, end-to-end, or words "
+        "such as 'cxcywh objectness classes'.",
+        rich_help_panel=_SOURCE,
+    ),
+]
+ChannelOrder = Annotated[
+    Channels | None, typer.Option(help="The order that the network takes.", rich_help_panel=_RECIPE)
+]
+Mean = Annotated[
+    tuple[float, float, float] | None,
+    typer.Option(
+        metavar="A B C", help="Subtracted from pixels in 0..255.", rich_help_panel=_RECIPE
+    ),
+]
+Std = Annotated[
+    tuple[float, float, float] | None,
+    typer.Option(metavar="A B C", help="Divides them; 255 gives 0..1.", rich_help_panel=_RECIPE),
+]
+Fill = Annotated[
+    tuple[float, float, float] | None,
+    typer.Option(metavar="A B C", help="The padding's pixel value.", rich_help_panel=_RECIPE),
+]
 Names = Annotated[
     Path | None, typer.Option(help="Class names, one on each line.", rich_help_panel=_SOURCE)
 ]
@@ -74,8 +113,8 @@ ResizeRule = Annotated[
     typer.Option(
         "--resize",
         metavar="RULE",
-        help="Replace the source's: stretch, letterbox, darknet_letterbox or shortest_edge.",
-        rich_help_panel=_SOURCE,
+        help="stretch, letterbox, darknet_letterbox or shortest_edge.",
+        rich_help_panel=_RECIPE,
     ),
 ]
 InterpolationRule = Annotated[
@@ -83,8 +122,8 @@ InterpolationRule = Annotated[
     typer.Option(
         "--interpolation",
         metavar="KIND",
-        help="Replace the source's: half_pixel, aligned_corners or antialiased.",
-        rich_help_panel=_SOURCE,
+        help="half_pixel (OpenCV), aligned_corners (Darknet) or antialiased (Pillow).",
+        rich_help_panel=_RECIPE,
     ),
 ]
 CheckImages = Annotated[

@@ -58,7 +58,7 @@ def print_facts(title: object, facts: Mapping[str, object]) -> None:
 def spec_facts(spec: "Spec") -> dict[str, object]:
     shown = ", ".join(spec.names[:5]) + ", ..." * (len(spec.names) > 5)
     return {
-        "family": spec.family,
+        "family": spec.family + " (untrained)" * (not spec.trained),
         "classes": f"{len(spec.names)}: {shown}",
         "input": spec.recipe,
         "defaults": spec.thresholds,

@@ -6,8 +6,9 @@ from onnx_ir.passes import common
 from torch import Tensor
 
 from boxforge import __version__
-from boxforge.export.decode import Decode, every_cell
+from boxforge.export.decode import Decode
 from boxforge.export.family import Imported
+from boxforge.export.own.onnx_file import OnnxNetwork
 from boxforge.export.trace import FREE, trace
 from boxforge.graph.edit import forget_shapes, tidy
 from boxforge.graph.fold import fold_constants
@@ -19,16 +20,21 @@ from boxforge.spec import IMAGES, VALID_SIZE
 
 
 def assemble(imported: Imported) -> ir.Model:
-    recipe = imported.spec.recipe
-    images, valid_size = _examples(recipe)
+    recipe, network = imported.spec.recipe, imported.network.eval()
+    batch: int | str = "batch" if imported.spec.batches else 1
+    images, valid_size = _examples(recipe, 2 if imported.spec.batches else 1)
     with torch.no_grad():
-        raws = list(imported.network.eval()(images, valid_size))
-    free = {0: FREE, 2: FREE, 3: FREE} if recipe.multiple else {0: FREE}
-    model = trace(imported.network, (images, valid_size), (free, {0: FREE}))
+        raws = list(network(images, valid_size))
+    by_picture = {0: FREE} if imported.spec.batches else {}
+    by_size = {2: FREE, 3: FREE} if recipe.multiple else {}
+    if isinstance(network, OnnxNetwork):
+        model = network.model
+    else:
+        model = trace(network, (images, valid_size), (by_picture | by_size, by_picture))
     graph = model.graph
     sides = ("height", "width") if recipe.multiple else recipe.size
-    graph.inputs[0].name, graph.inputs[0].shape = IMAGES, ir.Shape(["batch", 3, *sides])
-    graph.inputs[1].name, graph.inputs[1].shape = VALID_SIZE, ir.Shape(["batch", 2])
+    graph.inputs[0].name, graph.inputs[0].shape = IMAGES, ir.Shape([batch, 3, *sides])
+    graph.inputs[1].name, graph.inputs[1].shape = VALID_SIZE, ir.Shape([batch, 2])
     _append_decode(graph, imported, raws, valid_size)
 
     # The two traces named their free sides independently, so equal names would mean nothing.
@@ -54,26 +60,28 @@ def assemble(imported: Imported) -> ir.Model:
     return model
 
 
-def _examples(recipe: Recipe) -> tuple[Tensor, Tensor]:
+def _examples(recipe: Recipe, batch: int) -> tuple[Tensor, Tensor]:
     """Small, with no side equal to 1 or to another: tracing would take that for a rule."""
     size = recipe.size
     if recipe.multiple:
         step = recipe.multiple * -(-32 // recipe.multiple)
         size = recipe.canvas((3 * step, 5 * step))
-    return torch.zeros(2, 3, *size), torch.tensor([size, size], dtype=torch.int32)
+    return torch.zeros(batch, 3, *size), torch.tensor([size] * batch, dtype=torch.int32)
 
 
 def _append_decode(
     graph: ir.Graph, imported: Imported, raws: list[Tensor], valid_size: Tensor
 ) -> None:
     """Continue from the network's raw outputs to the end of the model."""
+    by_picture = {0: FREE} if len(valid_size) > 1 else {}
     raw_axes = [
         {axis: FREE for axis, side in enumerate(value.shape or ()) if not isinstance(side, int)}
         for value in graph.outputs
     ]
-    chosen = [torch.cat([cells, cells]) for cells in every_cell(raws)]  # never a single one
-    free_axes = (raw_axes, [{0: FREE}] * len(raws), {0: FREE})
-    decode = trace(Decode(imported.heads), (raws, chosen, valid_size), free_axes).graph
+    module = Decode(imported)
+    chosen = [torch.cat([cells, cells]) for cells in module.every_cell(raws)]  # never a single one
+    free_axes = (raw_axes, [{0: FREE}] * len(chosen), by_picture)
+    decode = trace(module, (raws, chosen, valid_size), free_axes).graph
 
     raw_inputs, chosen_inputs = decode.inputs[: len(raws)], decode.inputs[len(raws) : -1]
     ir.convenience.replace_all_uses_with(

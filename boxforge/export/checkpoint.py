@@ -18,7 +18,7 @@ _TORCH_LAYERS = {
         *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Dropout, nn.Flatten),
         *(nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.BatchNorm2d, nn.SyncBatchNorm),
         *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.ZeroPad2d, nn.Upsample),
-        *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.Mish, nn.Sigmoid),
+        *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.Mish, nn.Sigmoid, nn.GELU),
     )
 }
 
@@ -49,7 +49,9 @@ def named_classes(path: Path) -> list[str]:
         ) from error
 
 
-def load_checkpoint(path: Path, find_layer: Callable[[str], type | None]) -> Any:
+def load_checkpoint(
+    path: Path, find_layer: Callable[[str], type | None] = lambda name: None
+) -> Any:
     """Unpickle `path`. `find_layer` gives the class that may stand for a pickled name."""
     allowed: list[Any] = [
         (
@@ -72,11 +74,11 @@ def load_checkpoint(path: Path, find_layer: Callable[[str], type | None]) -> Any
         ) from error
 
 
-def pickled_model(path: Path, find_layer: Callable[[str], type | None]) -> nn.Module:
+def pickled_model(checkpoint: Any, path: Path) -> nn.Module:
     """The whole model in a YOLO checkpoint: the averaged one if there is one, as YOLO picks."""
-    model = load_checkpoint(path, find_layer)
-    if isinstance(model, dict):
-        model = model.get("ema") or model.get("model")
+    model = checkpoint
+    if isinstance(checkpoint, dict):
+        model = checkpoint.get("ema") or checkpoint.get("model")
     if unknown := sorted(_unknown_layers(model)):
         raise ModelError(
             f"{path} uses layers that boxforge does not know: {', '.join(unknown)}. "
@@ -84,6 +86,9 @@ def pickled_model(path: Path, find_layer: Callable[[str], type | None]) -> nn.Mo
         )
     if not isinstance(model, nn.Module):
         raise ModelError(f"{path} has no model under 'ema' or 'model'.")
+    for layer in model.modules():  # fusing a layer stores one of its methods over `forward`
+        if vars(layer).pop("forward", None) and hasattr(layer, "forward_fuse"):
+            vars(layer)["forward"] = layer.forward_fuse
     return model
 
 

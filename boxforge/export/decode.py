@@ -1,11 +1,9 @@
 """Apply a family's heads to its network's raw outputs."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from boxforge.export.family import Cells, Head
+from boxforge.export.family import Cells, Imported
 
 
 class Decode(nn.Module):
@@ -15,13 +13,20 @@ class Decode(nn.Module):
     that depends on data. `assemble` joins the two with a Shortlist node.
     """
 
-    def __init__(self, heads: Sequence[Head]) -> None:
+    def __init__(self, imported: Imported) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.arrange = imported.heads, imported.arrange
+
+    def everything(self, raws: list[Tensor], valid_size: Tensor) -> list[Tensor]:
+        """The boxes and the scores of every cell."""
+        return self.forward(raws, self.every_cell(raws), valid_size)[:2]
+
+    def every_cell(self, raws: list[Tensor]) -> list[Tensor]:
+        return [torch.arange(raw[0, 0].numel()) for raw in self.arrange(raws)]
 
     def forward(self, raws: list[Tensor], chosen: list[Tensor], valid_size: Tensor) -> list[Tensor]:
         boxes, scores, bounds = [], [], []
-        for head, raw, index in zip(self.heads, raws, chosen, strict=True):
+        for head, raw, index in zip(self.heads, self.arrange(raws), chosen, strict=True):
             values, columns = raw.flatten(2), raw.shape[-1]
             if (bound := head.bound(values)) is None:
                 index = torch.arange(values.shape[2])
@@ -33,7 +38,3 @@ class Decode(nn.Module):
             boxes.append(head.boxes(cells))
             scores.append(head.scores(cells))
         return [torch.cat(boxes, dim=1), torch.cat(scores, dim=2), *bounds]
-
-
-def every_cell(raws: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.arange(raw[0, 0].numel()) for raw in raws]

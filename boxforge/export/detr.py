@@ -15,6 +15,7 @@ from boxforge.recipe import Recipe, Resize, Size
 from boxforge.spec import Spec, Thresholds
 
 SOURCES = "a Hugging Face DETR, by hub name (facebook/detr-resnet-50) or folder"
+OPTIONS = ()
 
 # A mistyped path to a file must not be sent to the hub as a name.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -23,11 +24,11 @@ _FILE_SUFFIXES = (".pt", ".pth", ".weights", ".cfg", ".onnx", ".engine", ".safet
 
 def accepts(request: Request) -> bool:
     source = request.source
-    if isinstance(source, nn.Module):
+    if not isinstance(source, Path):
         return any(base.__name__ == "DetrForObjectDetection" for base in type(source).__mro__)
     if source.exists():
         return (source / "config.json").is_file()
-    return bool(_HUB_NAME.fullmatch(source.as_posix())) and not request.has_suffix(*_FILE_SUFFIXES)
+    return bool(_HUB_NAME.fullmatch(source.as_posix())) and not request.file(*_FILE_SUFFIXES)
 
 
 def load(request: Request) -> Imported:

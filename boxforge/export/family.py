@@ -1,15 +1,15 @@
 """What an importer supplies: a network, the arithmetic of its heads, and a spec."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from boxforge.spec import Spec
+from boxforge.spec import Architecture, Spec
 
 
 class Cells(NamedTuple):
@@ -57,14 +57,24 @@ class Imported:
     """`network(images, valid_size)` gives one raw output for each head."""
     heads: Sequence[Head]
     spec: Spec
+    arrange: Callable[[list[Tensor]], list[Tensor]] = list
+    """From the network's outputs to the heads' inputs, if they are not the same."""
 
 
 @dataclass(frozen=True)
 class Request:
     """What the user said about the source."""
 
-    source: Path | nn.Module
+    source: Path | nn.Module | None
     cfg: Path | None = None
+    arch: Architecture | None = None
+    layout: str | None = None
+    nms_free: bool = False
+    names: tuple[str, ...] | None = None
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    """Those fields of a `Recipe` that the user gave."""
 
-    def has_suffix(self, *suffixes: str) -> bool:
-        return isinstance(self.source, Path) and self.source.suffix.lower() in suffixes
+    def file(self, *suffixes: str) -> Path | None:
+        """The source, if it is a path that ends in one of `suffixes`."""
+        source = self.source
+        return source if isinstance(source, Path) and source.suffix.lower() in suffixes else None

@@ -4,34 +4,42 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import onnx_ir as ir
 from torch import nn
 
-from boxforge.errors import ModelError
-from boxforge.export import darknet, detr, yolov5
+from boxforge.errors import ModelError, OptionError
+from boxforge.export import darknet, detr, named, own, ultralytics, yolov5
 from boxforge.export.assemble import assemble
 from boxforge.export.family import Imported, Request
 from boxforge.export.names import given_names
 from boxforge.export.source import SourceBackend
 from boxforge.files import StrPath, output_path, replacing
-from boxforge.recipe import Interpolation, Resize, SizeLike
+from boxforge.recipe import Channels, Interpolation, Resize, SizeLike, Triple
 from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from boxforge.runtime.check import Agreement, check, check_frames
-from boxforge.spec import Spec
+from boxforge.spec import Architecture, Spec
 
 log = logging.getLogger(__name__)
 
+MAX_WEIGHT_BYTES = 2_100_000_000  # what one ONNX file can hold, less room for the graph
+
 
 class Importer(Protocol):
-    SOURCES: str
+    @property
+    def SOURCES(self) -> str:  # noqa: N802
+        """What it takes, in a user's words."""
+
+    @property
+    def OPTIONS(self) -> tuple[str, ...]:  # noqa: N802
+        """The fields of a `Request` that are meant for it alone."""
 
     def accepts(self, request: Request) -> bool: ...
     def load(self, request: Request) -> Imported: ...
 
 
-IMPORTERS: tuple[Importer, ...] = (darknet, yolov5, detr)
+IMPORTERS: tuple[Importer, ...] = (named, own, darknet, yolov5, ultralytics, detr)
 
 
 @dataclass(frozen=True)
@@ -43,66 +51,91 @@ class Exported:
 
 
 def export_model(
-    source: StrPath | nn.Module,
+    source: StrPath | nn.Module | Imported | None,
     output: StrPath,
     *,
     cfg: StrPath | None = None,
+    arch: Architecture | None = None,
+    layout: str | None = None,
+    nms_free: bool = False,
     names: StrPath | Sequence[str] | None = None,
     size: SizeLike | None = None,
     resize: Resize | None = None,
     interpolation: Interpolation | None = None,
+    channels: Channels | None = None,
+    mean: Triple | None = None,
+    std: Triple | None = None,
+    fill: Triple | None = None,
     images: StrPath | Sequence[StrPath] = (),
 ) -> Exported:
     """Write `source` as one ONNX file that holds everything a `Detector` needs.
 
     `source` is a checkpoint, a Hugging Face name or folder, or a live module, which is left as it
-    is. `names`, `size`, `resize` and `interpolation` replace what the source says. The file is
-    checked against the source on `images`, or on generated pictures, and is not written if their
-    detections differ.
+    is. A state dict needs `arch`, and with no source `arch` gets random weights. Your own module or
+    ONNX file needs `layout` and `resize`. `names` and the fields of the recipe, from `size` to
+    `fill`, replace what the source says.
+
+    The file is checked against the source on `images`, or on generated pictures, and is not written
+    if their detections differ.
     """
     path = output_path(output, ".onnx", source)
     frames = check_frames(images)
-    request = Request(
-        source if isinstance(source, nn.Module) else Path(source), Path(cfg) if cfg else None
-    )
-    imported = _importer_for(request).load(request)
-    spec = imported.spec
-    recipe = replace(
-        spec.recipe,
-        size=spec.recipe.canvas(size),
-        resize=resize or spec.recipe.resize,
-        interpolation=interpolation or spec.recipe.interpolation,
-    )
-    spec = replace(spec, recipe=recipe)
-    if names is not None:
-        spec = replace(spec, names=given_names(names, len(spec.names)))
-    elif spec.names[0] == "0":
-        log.warning("The source has no class names, so they are numbers. Give them with --names.")
-    imported = replace(imported, spec=spec)
-    _require_finite(imported.network)
+    recipe: dict[str, object] = {"size": size, "resize": resize, "interpolation": interpolation}
+    recipe |= {"channels": channels, "mean": mean, "std": std, "fill": fill}
+    given: dict[str, Any] = {field: value for field, value in recipe.items() if value is not None}
+    class_names = None if names is None else given_names(names)
+    if isinstance(source, Imported):
+        imported = source
+    else:
+        origin = source if isinstance(source, nn.Module | None) else Path(source)
+        request = Request(
+            origin, Path(cfg) if cfg else None, arch, layout, nms_free, class_names, given
+        )
+        imported = _importer_for(request).load(request)
+    imported = replace(imported, spec=_overridden(imported.spec, class_names, given))
+    _require_exportable(imported.network)
 
-    log.info("Exporting a %s model", spec.family)
+    log.info("Exporting %s", imported.spec.family)
     with replacing(path) as draft:
         ir.save(assemble(imported), draft)
         agreement = check(OnnxRuntimeBackend(draft), SourceBackend(imported), frames)
-    return Exported(path, spec, agreement)
+    return Exported(path, imported.spec, agreement)
 
 
 def _importer_for(request: Request) -> Importer:
     source = request.source
     if isinstance(source, Path) and not source.exists() and not detr.accepts(request):
         raise ModelError(f"{source} does not exist.")
-    for importer in IMPORTERS:
-        if importer.accepts(request):
-            return importer
-    known = "".join(f"\n  {importer.SOURCES}" for importer in IMPORTERS)
-    name = source if isinstance(source, Path) else type(source).__name__
-    raise ModelError(f"{name} is not a detector that boxforge can export. It takes:{known}")
+    importer = next((importer for importer in IMPORTERS if importer.accepts(request)), None)
+    if importer is None:
+        known = "".join(f"\n  {importer.SOURCES}" for importer in IMPORTERS)
+        name = source if isinstance(source, Path | None) else type(source).__name__
+        raise ModelError(f"boxforge does not recognise the detector in {name}. It takes:{known}")
+    for other in IMPORTERS:
+        for option in set(other.OPTIONS) - set(importer.OPTIONS):
+            if getattr(request, option):
+                raise OptionError(f"--{option.replace('_', '-')} goes only with {other.SOURCES}.")
+    return importer
 
 
-def _require_finite(network: nn.Module) -> None:
-    for name, tensor in network.state_dict().items():
-        if not tensor.isfinite().all():
+def _overridden(spec: Spec, names: tuple[str, ...] | None, recipe: dict[str, Any]) -> Spec:
+    if names is not None and len(names) != len(spec.names):
+        raise OptionError(
+            f"The list has {len(names)} names, but the model has {len(spec.names)} classes. "
+            "Give one name for each class, in the order of training."
+        )
+    if names is None and spec.trained and spec.names[0] == "0":
+        log.warning("The source has no class names, so they are numbers. Give them with --names.")
+    recipe = recipe | {"size": spec.recipe.canvas(recipe.get("size"))}
+    return replace(spec, names=names or spec.names, recipe=replace(spec.recipe, **recipe))
+
+
+def _require_exportable(network: nn.Module) -> None:
+    tensors = network.state_dict()
+    if (size := sum(tensor.nbytes for tensor in tensors.values())) > MAX_WEIGHT_BYTES:
+        raise ModelError(f"The weights take {size:,} bytes, and one ONNX file holds under 2 GB.")
+    for name, tensor in tensors.items():
+        if not tensor.sum().isfinite():
             raise ModelError(
                 f"The weights hold NaN or infinity, first in {name}. Training probably diverged: "
                 "export an earlier checkpoint."

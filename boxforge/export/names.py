@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from boxforge.errors import ModelError, OptionError
+from boxforge.errors import ModelError
 from boxforge.files import StrPath
 
 
@@ -16,17 +16,10 @@ def names_of(stored: object, classes: int) -> tuple[str, ...]:
     return tuple(str(by_id.get(index, index)) for index in range(classes))
 
 
-def given_names(names: StrPath | Sequence[str], classes: int) -> tuple[str, ...]:
+def given_names(names: StrPath | Sequence[str]) -> tuple[str, ...]:
     """The user's names: a list, or a file with one on each line."""
-    origin = "The list of names"
     if isinstance(names, str | os.PathLike):
-        origin = str(names)
         names = [line.strip() for line in read_text(Path(names)).splitlines() if line.strip()]
-    if len(names) != classes:
-        raise OptionError(
-            f"{origin} has {len(names)} names, but the model has {classes} classes. "
-            "Give one name for each class, in the order of training."
-        )
     return tuple(names)
 
 

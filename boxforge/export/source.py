@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from boxforge.export.decode import Decode, every_cell
+from boxforge.export.decode import Decode
 from boxforge.export.family import Imported
 from boxforge.runtime.backends.base import Outputs
 from boxforge.runtime.backends.host import HostBackend
@@ -19,13 +19,13 @@ class SourceBackend(HostBackend):
 
     def __init__(self, imported: Imported) -> None:
         super().__init__(imported.spec, canvas=None, batch=1)
-        self._network, self._decode = imported.network.eval(), Decode(imported.heads)
+        self._network, self._decode = imported.network.eval(), Decode(imported)
 
     @torch.no_grad()
     def infer(self) -> Outputs:
         valid_size = torch.from_numpy(self.feeds[VALID_SIZE])
         raws = list(self._network(torch.from_numpy(self.feeds[IMAGES]), valid_size))
-        (boxes,), (scores,), *_ = self._decode(raws, every_cell(raws), valid_size)
+        (boxes,), (scores,) = self._decode.everything(raws, valid_size)
         rows, classes, candidates = torchvision_nms(boxes, scores, self.thresholds)
         status = torch.tensor([not scores.isfinite().all(), candidates])
         outputs = (torch.tensor(len(rows)), boxes[rows], scores[classes, rows], classes, status)

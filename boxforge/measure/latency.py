@@ -92,6 +92,7 @@ def measure_latency(
     sizes = {Size(*frame.shape[:2]) for frame in frames[:pictures]}
     canvases = {detector.spec.recipe.place(size, detector.canvas).canvas for size in sizes}
     conditions = {
+        "trained": detector.spec.trained,
         "backend": detector.backend,
         "precision": detector.precision,
         "device": detector.device,

@@ -77,6 +77,8 @@ class Detector:
         """The defaults for every call."""
         self.last_stages = Stages(0.0, 0.0, 0.0)
         """Where the time of the latest picture or batch went."""
+        if not self.spec.trained:
+            log.warning("The weights are untrained: its speed is real, but its boxes mean nothing.")
         log.info("Running on %s", str(self))  # a kept log record must not keep the GPU's memory
 
     def __call__(

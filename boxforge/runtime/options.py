@@ -54,7 +54,9 @@ class Compiled:
         slots = options.max_detections or spec.thresholds.max_detections
         spec = replace(spec, thresholds=replace(spec.thresholds, max_detections=slots))
         canvas = spec.recipe.canvas(options.size)
-        return cls(spec, canvas, options.precision or "fp16", options.batch or 1, raw)
+        return cls(
+            spec, canvas, options.precision or "fp16", spec.require_batch(options.batch or 1), raw
+        )
 
     def lower(self, model: "ir.Model", batch: int | None) -> "ir.Model":
         """The graph for one batch size, or for any."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from boxforge.export import darknet
-from boxforge.export.decode import Decode, every_cell
+from boxforge.export.decode import Decode
 from boxforge.export.family import Request
 from boxforge.graph.lower import Target, lower
 from boxforge.recipe import Size
@@ -39,6 +39,6 @@ def test_the_raw_graph_gives_every_box_and_score_with_standard_operators(tiny, t
     source = darknet.load(Request(tiny_weights))
     with torch.no_grad():
         raws = source.network.eval()(images)
-        expected = Decode(source.heads)(raws, every_cell(raws), torch.ones(3, 2))
-    for result, truth in zip(results, expected[:2], strict=True):
+        expected = Decode(source).everything(raws, torch.ones(3, 2))
+    for result, truth in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, truth, rtol=1e-4, atol=1e-3)

@@ -34,6 +34,8 @@ class Layer(nn.Module):
     `earlier` is the shape of every output so far, the picture's first.
     """
 
+    takes_any_size = True
+
     def __init__(self, section: Section, earlier: Sequence[Shape]) -> None:
         super().__init__()
         self.reads = [len(earlier) - 1]

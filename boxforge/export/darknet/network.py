@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from boxforge.export.darknet import heads, keys, layers
+from boxforge.export.darknet import early, heads, keys, layers
 from boxforge.export.darknet.cfg import Section
 from boxforge.export.darknet.layers import Layer, Shape
 from boxforge.recipe import MAX_SIDE, Size
@@ -21,6 +21,11 @@ LAYERS: dict[str, type[Layer]] = {
     "shortcut": layers.Shortcut,
     "scale_channels": layers.ScaleChannels,
     "dropout": layers.Dropout,
+    "connected": early.Connected,
+    "local": early.Local,
+    "reorg": early.Reorg,
+    "detection": heads.Detection,
+    "region": heads.Region,
     "yolo": heads.Yolo,
 }
 
@@ -30,6 +35,7 @@ class Darknet(nn.Module):
 
     def __init__(self, sections: Sequence[Section]) -> None:
         super().__init__()
+        self.sections = sections
         net, *rest = sections
         self.size = Size(net.integer("height"), net.integer("width"))
         if max(self.size) > MAX_SIDE:
@@ -62,6 +68,8 @@ class Darknet(nn.Module):
 
     def multiple(self) -> int | None:
         """The step in which the input's size may change, or None if it may not."""
+        if not all(layer.takes_any_size for layer in self.steps):
+            return None
         grids = {shape[1:] for shape in self.shapes} - {(1, 1)}
         grids |= {layer.shape[1:] for layer in self.outputs}
         strides = [

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from boxforge.errors import ModelError
+from boxforge.export.darknet.early import Connected
 from boxforge.export.darknet.network import Darknet
 
 
@@ -43,6 +44,8 @@ def load_weights(network: Darknet, path: Path, cfg: object) -> Version:
         for buffer in network.buffers():
             buffer.zero_()  # batch norm's count of batches is not in the file
         for layer in network.steps:
+            if isinstance(layer, Connected):
+                layer.stored_transposed = max(version.major, version.minor) > 1000
             for tensor in layer.stored():
                 stored = np.fromfile(file, "<f4", tensor.numel())
                 tensor.detach().copy_(torch.from_numpy(stored).view(tensor.shape))

@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from boxforge.export.layer_list import Detect, Model
+
 Child = Callable[[Tensor], Tensor]
 
 
@@ -95,14 +97,6 @@ class Concat(nn.Module):
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, dim=self.d)
-
-
-class Detect(nn.Module):
-    """Holds the output convolutions and the anchors."""
-
-
-class Model(nn.Module):
-    """Holds the list of layers and the class names."""
 
 
 _BY_NAME: dict[str, type] = {

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 
@@ -17,16 +18,9 @@ class OnnxRuntimeBackend(HostBackend):
     name = "onnxruntime"
 
     def __init__(self, path: Path, size: Size | None = None, batch: int = 1) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # its errors reach us as exceptions
-        try:
-            self._session = onnxruntime.InferenceSession(
-                os.fspath(path), options, providers=["CPUExecutionProvider"]
-            )
-        except Exception as error:  # its exceptions have no common base class
-            raise unreadable_model(path, error) from error
+        self._session = open_session(path)
         spec = Spec.from_metadata(self._session.get_modelmeta().custom_metadata_map, path)
-        super().__init__(spec, size and spec.recipe.canvas(size), batch)
+        super().__init__(spec, size and spec.recipe.canvas(size), spec.require_batch(batch))
 
     def infer(self) -> Outputs:
         try:
@@ -37,3 +31,12 @@ class OnnxRuntimeBackend(HostBackend):
     def close(self) -> None:
         super().close()
         self._session = None
+
+
+def open_session(path: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors reach us as exceptions
+    try:
+        return onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+    except Exception as error:  # its exceptions have no common base class
+        raise unreadable_model(path, error) from error

@@ -206,6 +206,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         "Sigmoid Sin Sqrt Sub Tanh Where".split()
     },
     "And": torch.logical_and,
+    "ArgMax": lambda x, *, axis=0, keepdims=1, **ties: x.argmax(axis, bool(keepdims)),
     "BatchNormalization": _batch_norm,
     "Cast": lambda x, *, to, saturate=1: x.to(to_torch_dtype(ir.DataType(to))),
     "Clip": lambda x, low=None, high=None: x.clamp(low, high),
@@ -217,6 +218,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
     "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": _gather,
+    "GatherElements": lambda x, indices, *, axis=0: x.gather(axis, indices % x.shape[axis]),
     "GatherND": _gather_nd,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
