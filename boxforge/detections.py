@@ -43,6 +43,10 @@ class Detections:
         return map(Detection, boxes, self.scores.tolist(), self.class_ids.tolist(), self.names)
 
     def __getitem__(self, index: int | slice | list[int] | NDArray[Any]) -> "Detections":
+        if isinstance(index, bool):  # what `found.names == "dog"` gives
+            raise TypeError(
+                '`names` is a list. Select with [name == "dog" for name in found.names].'
+            )
         rows = np.atleast_1d(np.arange(len(self))[index])
         return replace(
             self, boxes=self.boxes[rows], scores=self.scores[rows], class_ids=self.class_ids[rows]

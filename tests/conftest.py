@@ -3,6 +3,7 @@ import pytest
 from boxforge.export import export_model
 from boxforge.kernels import compiler, cuda, tensorrt
 from tests import models
+from tests.emulator import install
 from tests.outside import data_file, missing
 
 REAL_GPU = cuda.has_gpu()
@@ -30,14 +31,7 @@ def emulator(monkeypatch):
     """The emulated driver, for a test that looks inside it."""
     if REAL_GPU:
         pytest.skip("this test needs the emulated device, and a real one is present")
-    from tests.emulator import tensorrt as emulated_tensorrt
-    from tests.emulator import torch_cuda
-    from tests.emulator.driver import Driver
-
-    driver = Driver()
-    monkeypatch.setattr(cuda, "driver", lambda: driver)
-    torch_cuda.install(monkeypatch, driver)
-    emulated_tensorrt.install(monkeypatch, driver)
+    driver = install(monkeypatch)
     yield driver
     for cached in (cuda.open_device, compiler._module, compiler._kernel):
         cached.cache_clear()

@@ -90,6 +90,8 @@ def _targets(paths: Sequence[Path], folder: Path) -> dict[Path, Path]:
     """Each drawing keeps its path below the inputs' common folder, so that no two collide."""
     from boxforge.runtime.pictures import SUFFIXES
 
+    if folder.suffix.lower() in SUFFIXES and not folder.is_dir():
+        raise OptionError(f"--save takes a folder, not a file like {folder}.")
     absolute = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (links stay links)
     root = os.path.commonpath([path.parent for path in absolute])
     sources = {path.resolve() for path in paths}

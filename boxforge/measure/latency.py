@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
+from boxforge.errors import PictureError
 from boxforge.recipe import Size, require_count
 from boxforge.runtime.detector import Detector, Overrides, Stages
-from boxforge.runtime.pictures import Frame
+from boxforge.runtime.pictures import Picture, as_frames
 
 PAPER_FPS = {"YOLO": 45, "Fast YOLO": 155}
 """Redmon et al. 2016, on a Titan X at batch 1."""
@@ -54,16 +55,19 @@ class Latency:
 
 def measure_latency(
     detector: Detector,
-    frames: Sequence[Frame],
+    pictures: Sequence[Picture],
     runs: int | None = None,
     **overrides: Unpack[Overrides],
 ) -> Latency:
-    """Time `runs` calls, or three seconds of them, going round `frames`.
+    """Time `runs` calls, or three seconds of them, going round `pictures`, decoded beforehand.
 
     The first call, which may compile and capture, is reported apart, and a warm-up follows it.
     """
     if runs is not None:
         require_count("runs", runs, 10_000_000)
+    frames = list(as_frames(pictures))
+    if not frames:
+        raise PictureError("There are no pictures to time.")
     source = cycle(frames)
 
     def call() -> tuple[float, int]:
@@ -88,8 +92,8 @@ def measure_latency(
         stages.append(detector.last_stages)
         boxes += count
 
-    pictures = len(totals) * detector.batch_size
-    sizes = {Size(*frame.shape[:2]) for frame in frames[:pictures]}
+    timed = len(totals) * detector.batch_size
+    sizes = {Size(*frame.shape[:2]) for frame in frames[:timed]}
     canvases = {detector.spec.recipe.place(size, detector.canvas).canvas for size in sizes}
     conditions = {
         "trained": detector.spec.trained,
@@ -98,17 +102,17 @@ def measure_latency(
         "device": detector.device,
         "host": _host(),
         "batch": detector.batch_size,
-        "pictures": min(len(frames), pictures),
+        "pictures": min(len(frames), timed),
         "frame_sizes": list(map(str, sorted(sizes))),
         "canvases": list(map(str, sorted(canvases))),
         "thresholds": asdict(detector.thresholds_for(**overrides)),
-        "boxes_per_picture": boxes / pictures,
+        "boxes_per_picture": boxes / timed,
     }
     by_stage = dict(
         zip(Stages._fields, map(Percentiles.of, zip(*stages, strict=True)), strict=True)
     )
     return Latency(
-        pictures / sum(totals),
+        timed / sum(totals),
         Percentiles.of(totals),
         by_stage,
         first * 1000,

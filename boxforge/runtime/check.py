@@ -92,18 +92,21 @@ def check(
     everything = Thresholds(score=0.0, iou=1.0, max_detections=min(slots, 300))
     compared, errors = 0, []
     recipe = tested.spec.recipe
-    for picture in frames:
+    for index, picture in enumerate(frames):
         # Resized once for both: builds of OpenCV differ in the last bit, and faint scores feel it.
         placement = recipe.place(Size(*picture.shape[:2]), tested.canvas)
         frame = resize(picture, placement.resized, recipe.interpolation)
         placement = placement._replace(picture=placement.resized)
-        ours, theirs = (_run(side, frame, placement, everything) for side in (tested, reference))
+        batch = 1 if index else tested.batch  # each batch size has a graph of its own
+        ours = _run(tested, frame, placement, everything, batch)
+        theirs = _run(reference, frame, placement, everything, 1)
         for sought, among in ((ours, theirs), (theirs, ours)):
             full = len(among.scores) == everything.max_detections
             count, found = _match(sought, among, full, tolerance)
             compared += count
             errors += found
-        _check_nms(tested, ours, _run(tested, frame, placement, replace(everything, iou=0.5)))
+        kept = _run(tested, frame, placement, replace(everything, iou=0.5), batch)
+        _check_nms(tested, ours, kept)
 
     if not errors or len(errors) < compared * (1 - tolerance.unmatched):
         remedy = "Try precision fp32." if tested.precision != "fp32" else "Please report this."
@@ -116,11 +119,14 @@ def check(
     return Agreement(len(frames), compared, len(errors), box_error, score_error)
 
 
-def _run(backend: Backend, frame: Frame, placement: Placement, thresholds: Thresholds) -> _Boxes:
-    backend.stage([frame], [placement], thresholds)
+def _run(
+    backend: Backend, frame: Frame, placement: Placement, thresholds: Thresholds, batch: int
+) -> _Boxes:
+    """The frame comes last in its batch, after negatives of itself."""
+    backend.stage([~frame] * (batch - 1) + [frame], [placement] * batch, thresholds)
     outputs = backend.infer()
     backend.require_finite(outputs)
-    kept = (0, slice(outputs.counts[0]))
+    kept = (-1, slice(outputs.counts[-1]))
     return _Boxes(
         outputs.boxes[kept].copy(), outputs.scores[kept].copy(), outputs.class_ids[kept].copy()
     )

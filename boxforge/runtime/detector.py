@@ -13,15 +13,15 @@ import numpy as np
 from typing_extensions import Unpack
 
 from boxforge.detections import Detections
-from boxforge.errors import BoxforgeError, OptionError, PictureError
+from boxforge.errors import BoxforgeError, OptionError
 from boxforge.files import StrPath
 from boxforge.recipe import Channels, Placement, Size, SizeLike
 from boxforge.runtime.backends.base import Outputs
 from boxforge.runtime.backends.choice import open_backend
 from boxforge.runtime.options import BackendName, Options
-from boxforge.runtime.pictures import Frame, Picture, as_frame
+from boxforge.runtime.pictures import Frame, Picture, as_frame, as_frames
 from boxforge.runtime.preprocess import to_picture
-from boxforge.spec import Precision, Thresholds
+from boxforge.spec import THRESHOLD_INPUTS, Precision, Thresholds
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +95,7 @@ class Detector:
         **overrides: Unpack[Overrides],
     ) -> list[Detections]:
         """Detect in any number of pictures. Each result equals that picture run alone."""
-        if isinstance(pictures, str | bytes | Path) or getattr(pictures, "ndim", 4) != 4:
-            raise PictureError("`batch` takes a list of pictures. For one, call the detector.")
-        thresholds = self.thresholds_for(**overrides)
-        frames = (as_frame(picture, channels) for picture in pictures)
+        frames, thresholds = as_frames(pictures, channels), self.thresholds_for(**overrides)
         results: list[Detections] = []
         while chunk := list(islice(frames, self.batch_size)):
             results += self._detect(chunk, thresholds)
@@ -109,6 +106,8 @@ class Detector:
         given: dict[str, Any] = {k: value for k, value in overrides.items() if value is not None}
         if not given:
             return self.thresholds
+        if unknown := given.keys() - THRESHOLD_INPUTS.keys():
+            raise OptionError(f"{min(unknown)} is not one of {', '.join(THRESHOLD_INPUTS)}.")
         thresholds = replace(self.thresholds, **given)
         if thresholds.max_detections > self.thresholds.max_detections:
             raise OptionError(

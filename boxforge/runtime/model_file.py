@@ -9,6 +9,8 @@ from boxforge.spec import Spec
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+_METADATA_PROPS = 14  # its field in ONNX's ModelProto: entries of a key (1) and a value (2)
+
 
 def read_model(path: Path) -> tuple["ir.Model", Spec]:
     import onnx_ir as ir  # slow to import, and a cached engine does without it
@@ -20,14 +22,34 @@ def read_model(path: Path) -> tuple["ir.Model", Spec]:
     return model, Spec.from_metadata(model.metadata_props, path)
 
 
+def read_spec(content: bytes, path: Path) -> Spec:
+    """From the bytes of a model, without importing onnx."""
+    from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    def fields(message: bytes, number: int) -> list[bytes]:
+        found = UnknownFieldSet(Empty.FromString(message))
+        return [field.data for field in found if field.field_number == number]
+
+    try:
+        entries = [
+            fields(entry, 1) + fields(entry, 2) for entry in fields(content, _METADATA_PROPS)
+        ]
+        metadata = {entry[0].decode(): entry[-1].decode() for entry in entries if entry}
+    except (DecodeError, TypeError, UnicodeDecodeError) as error:
+        raise unreadable_model(path, error) from error
+    return Spec.from_metadata(metadata, path)
+
+
 def is_engine(path: Path) -> bool:
     """Whether `path` names an engine or an exported model. Anything else is refused."""
     if not path.is_file():
         raise ModelError(f"{path} is not a file. Give an exported .onnx or a built .engine.")
     if path.suffix.lower() not in (".onnx", ".engine"):
         raise ModelError(
-            f"{path} is not an .onnx or .engine file. If it is a checkpoint, export it first: "
-            f"boxforge export {path}"
+            f"{path} is not an .onnx or .engine file. The model comes first, and a "
+            "checkpoint must go through `boxforge export`."
         )
     return path.suffix.lower() == ".engine"
 

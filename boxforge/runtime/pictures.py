@@ -54,6 +54,13 @@ def as_frame(picture: Picture, channels: Channels = "bgr") -> Frame:
     )
 
 
+def as_frames(pictures: Iterable[Picture], channels: Channels = "bgr") -> Iterator[Frame]:
+    """One picture is iterable too, by rows or letters, and must not pass for many."""
+    if isinstance(pictures, str | bytes | Path | Image.Image) or getattr(pictures, "ndim", 4) != 4:
+        raise PictureError("This takes a list of pictures, not a single one.")
+    return (as_frame(picture, channels) for picture in pictures)
+
+
 def save_picture(frame: Frame, path: Path) -> None:
     """In the format that the suffix names."""
     with replacing(path) as draft:

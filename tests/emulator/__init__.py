@@ -3,3 +3,15 @@
 It proves results, addresses, ordering and the rules of graph capture. It says nothing about speed,
 about races between blocks, or about what a real TensorRT engine computes.
 """
+
+from boxforge.kernels import cuda
+from tests.emulator import tensorrt, torch_cuda
+from tests.emulator.driver import Driver
+
+
+def install(monkeypatch):
+    driver = Driver()
+    monkeypatch.setattr(cuda, "driver", lambda: driver)
+    torch_cuda.install(monkeypatch, driver)
+    tensorrt.install(monkeypatch, driver)
+    return driver

@@ -3,6 +3,7 @@
 import pytest
 
 from boxforge import Detector
+from boxforge.errors import PictureError
 from boxforge.measure import latency, measure_latency
 from boxforge.runtime import detector as detector_module
 from tests.models import spotted
@@ -37,3 +38,9 @@ def test_fps_is_end_to_end_and_the_first_call_is_apart(spots, monkeypatch, batch
     conditions = report["conditions"]
     assert (conditions["batch"], conditions["device"]) == (batch, "CPU")
     assert (conditions["thresholds"]["score"], conditions["boxes_per_picture"]) == (0.4, 1)
+
+
+@pytest.mark.parametrize("pictures", [[], spotted()], ids=["none", "one, not in a list"])
+def test_there_is_no_figure_without_a_list_of_pictures(spots, pictures):
+    with pytest.raises(PictureError):
+        measure_latency(Detector(spots, backend="onnxruntime"), pictures)

@@ -6,18 +6,16 @@ import pytest
 import tensorrt_lean_bindings
 
 from boxforge import Detector
-from boxforge.kernels import cuda, tensorrt
+from boxforge.kernels import tensorrt
 from boxforge.runtime.engine import builder
-from tests.emulator import tensorrt as emulated_tensorrt
-from tests.emulator.driver import Driver
+from tests import emulator
 from tests.models import spotted
 
-patch, driver = pytest.MonkeyPatch(), Driver()
+patch = pytest.MonkeyPatch()
 patch.setitem(sys.modules, "tensorrt", tensorrt_lean_bindings)
 patch.setattr(tensorrt, "module_name", lambda: tensorrt.MAINLINE)
-patch.setattr(cuda, "driver", lambda: driver)
 patch.setattr(builder, "compile_plan", lambda model, order: b"a plan")
-emulated_tensorrt.install(patch, driver)
+emulator.install(patch)
 with Detector(sys.argv[1], batch=2) as detector:
     found = detector.batch([spotted(), spotted((1, 2, 0, 255))])[1]
     print(detector.backend, found.names, found.boxes.tolist())

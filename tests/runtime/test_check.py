@@ -56,3 +56,10 @@ def test_faint_boxes_are_compared_but_no_boxes_prove_nothing(tmp_path):
     assert check(faint, faint, check_frames()).matched == 4
     with pytest.raises(CheckError):
         check(blind, blind, check_frames())
+
+
+def test_a_model_that_gives_every_picture_the_first_ones_boxes_fails(tiny):
+    tested = Faulty(tiny, outputs=lambda o: o._make(array[[0] * len(array)] for array in o))
+    tested.batch = 2
+    with pytest.raises(CheckError, match="differs"):
+        check(tested, OnnxRuntimeBackend(tiny), check_frames())

@@ -193,3 +193,16 @@ import boxforge, numpy
 print(len(boxforge.Detector({str(spots)!r})(numpy.full((64, 96, 3), (0, 0, 255), "uint8"))))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "96\n"
+
+
+def test_habits_from_other_libraries_get_the_way_to_say_it_here(spots):
+    detector = Detector(spots, backend="onnxruntime")
+    with pytest.raises(OptionError, match="conf is not one of score"):
+        detector(CROWD, conf=0.5)
+    with pytest.raises(OptionError, match="onnxruntime"):
+        Detector(spots, device="cpu")
+    with pytest.raises(BoxforgeError, match="list of pictures"):
+        detector.batch(CROWD)
+    found = detector(CROWD)
+    with pytest.raises(TypeError, match="is a list"):
+        found[found.names == "blue"]

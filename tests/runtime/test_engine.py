@@ -5,14 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import onnx
+import onnx_ir as ir
 import pytest
 
 from boxforge import Detector, build_engine
 from boxforge.errors import BuildError, CheckError, ModelError, OptionError, UnavailableError
 from boxforge.kernels import tensorrt
 from boxforge.runtime.engine import build, builder
+from boxforge.runtime.model_file import read_model
+from boxforge.runtime.options import Compiled, Options
 from tests.models import spotted, write_spot_detector
 
 pytestmark = pytest.mark.usefixtures("_tensorrt")
@@ -207,3 +211,35 @@ def test_an_unsupported_version_is_named_up_front(name, version, supported):
     else:
         with pytest.raises(UnavailableError, match=f"{name} {version} is not supported"):
             tensorrt.require_supported(name, version)
+
+
+def test_spelling_out_a_default_finds_the_same_engine(spots, gpu):
+    build_engine(spots)
+    assert build_engine(spots, size="64x96", max_detections=300).cached
+
+
+def test_a_cached_engine_that_fails_its_check_is_dropped(spots, gpu, empty_cache, monkeypatch):
+    built = build_engine(spots)
+    monkeypatch.setattr(build, "check", Mock(side_effect=CheckError("differs")))
+    with pytest.raises(CheckError):
+        build_engine(spots)
+    assert not built.path.exists()
+
+
+@needs_rtx
+def test_rtx_builds_for_graph_capture_and_without_tf32(spots, tmp_path):
+    model, spec = read_model(spots)
+    ir.save(Compiled.choose(spec, Options()).lower(model, 1), tmp_path / "model.onnx")
+    program = """
+from polygraphy.backend import trt as polygraphy
+from boxforge.kernels import tensorrt
+from boxforge.runtime.engine import builder
+flags = tensorrt.load().BuilderFlag
+def report(network, config, cache):
+    print(config.get_flag(flags.REQUIRE_USER_ALLOCATION), config.get_flag(flags.TF32))
+    return b""
+polygraphy.engine_bytes_from_network = report
+builder._build(builder.Order(1, None, 89, None))
+"""
+    command, environment = [sys.executable, "-c", program], builder._environment(tmp_path)
+    assert b"True False" in subprocess.check_output(command, cwd=tmp_path, env=environment)

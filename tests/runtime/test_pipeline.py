@@ -83,3 +83,12 @@ def test_the_runtime_and_the_plugin_fit_mainline_tensorrt(spots, emulator):
         subprocess.check_output(command, text=True)
         == "tensorrt ['red'] [[16.0, 8.0, 24.0, 16.0]]\n"
     )
+
+
+def test_torch_leaves_the_applications_precision_settings_as_they_were(spots, gpu, monkeypatch):
+    conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    monkeypatch.setattr(conv, "fp32_precision", "ieee")
+    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
+    with Detector(spots, backend="torch") as detector:
+        assert len(detector(spotted((0, 0, 0, 255)))) == 1
+    assert (conv.fp32_precision, matmul.fp32_precision, gc.isenabled()) == ("ieee", "tf32", True)

@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 
 def open_backend(path: Path, name: BackendName, options: Options, device: int) -> Backend:
     require_choice("backend", name, BackendName)
+    if not isinstance(device, int):
+        raise OptionError(
+            f'device is the number of a GPU, not {device!r}. For the CPU, use backend="onnxruntime".'
+        )
     if is_engine(path):
         if name not in ("auto", "tensorrt"):
             raise OptionError(f"An engine runs only on tensorrt. Give {name} the .onnx model.")

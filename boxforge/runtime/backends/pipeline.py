@@ -3,9 +3,12 @@
 The `tensorrt` and `torch` backends are this one class, with different networks.
 """
 
+import gc
+import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from boxforge.kernels import cuda, preprocess
 from boxforge.recipe import Placement
@@ -16,6 +19,7 @@ from boxforge.runtime.pictures import Frame
 from boxforge.spec import IMAGES, Thresholds
 
 _FULL_HD = 1080 * 1920 * 3
+_CAPTURING = threading.Lock()
 
 
 class Network(ABC):
@@ -112,11 +116,25 @@ class GpuBackend(Backend):
             self._network.enqueue(batch, addresses, stream)
             cuda.download(self._results.host, self._results.device, stream)
 
-        enqueue()  # loads kernels and picks algorithms, which a capture may not do
-        cuda.synchronize(stream)
-        graph = self._network.capture(self._by_capacity, stream, enqueue)
+        with _undisturbed():
+            enqueue()  # loads kernels and picks algorithms, which a capture may not do
+            cuda.synchronize(stream)
+            graph = self._network.capture(self._by_capacity, stream, enqueue)
         self._graphs[batch] = graph, self._results.first(batch)
         return self._graphs[batch]
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """torch allows one capture in a process, and collecting another detector would free memory."""
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _free(gpu: cuda.Device, stream: int, *owners: cuda.Resources) -> None:

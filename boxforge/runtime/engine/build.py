@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from boxforge.errors import ModelError, OptionError, UnavailableError
+from boxforge.errors import CheckError, ModelError, OptionError, UnavailableError
 from boxforge.files import StrPath, cache_folder, output_path
 from boxforge.kernels import cuda, tensorrt
 from boxforge.recipe import SizeLike
@@ -16,7 +16,7 @@ from boxforge.runtime.backends.tensorrt import open_on_tensorrt
 from boxforge.runtime.check import Agreement, check, check_frames
 from boxforge.runtime.engine import builder
 from boxforge.runtime.engine.file import EngineFile, Platform
-from boxforge.runtime.model_file import is_engine, read_model
+from boxforge.runtime.model_file import is_engine, read_model, read_spec
 from boxforge.runtime.options import Compiled, Options
 from boxforge.runtime.pictures import Frame
 from boxforge.spec import Precision
@@ -63,7 +63,11 @@ def build_engine(
     gpu = gpu_to_build_on(sm, device)
     built = _obtain(source, options, raw, gpu, sm, frames)
     if gpu and built.cached:
-        built = replace(built, agreement=check_engine(built.engine, source, gpu, frames))
+        try:
+            built = replace(built, agreement=check_engine(built.engine, source, gpu, frames))
+        except CheckError:
+            built.path.unlink(missing_ok=True)
+            raise
     if path:
         built.engine.write(path)
     return replace(built, path=path or built.path)
@@ -118,18 +122,18 @@ def _obtain(
     from filelock import FileLock
 
     platform = Platform(tensorrt.version(), gpu.name if gpu else None, gpu.sm if gpu else sm)
-    options = replace(options, precision=options.precision or "fp16", batch=options.batch or 1)
-    key = _digest(model.read_bytes(), (options, raw, platform), _lowering_code())
+    content = model.read_bytes()
+    compiled = Compiled.choose(read_spec(content, model), options, raw)
+    key = _digest(content, compiled, platform, _lowering_code())
+    del content
     path = cache_folder("engines") / f"{key}.engine"
     if cached := _from_cache(path):
         return cached
     with FileLock(path.with_suffix(".lock")):
         if cached := _from_cache(path):  # another process built it while we waited
             return cached
-        graph, spec = read_model(model)
-        compiled = Compiled.choose(spec, options, raw)
         log.info("Building an %s engine (%s)", compiled.precision, platform)
-        lowered = compiled.lower(graph, 1 if compiled.batch == 1 else None)
+        lowered = compiled.lower(read_model(model)[0], 1 if compiled.batch == 1 else None)
         plan = builder.compile_plan(lowered, _order(compiled.batch, gpu, platform))
         engine = EngineFile(plan, compiled, platform)
         agreement = check_engine(engine, model, gpu, frames) if gpu else None
@@ -158,8 +162,9 @@ def _digest(content: bytes, *settings: object) -> str:
 
 
 def _lowering_code() -> str:
-    """An upgrade that changes a pass or a plugin must not leave old engines in use."""
-    files = [*sorted((_PACKAGE / "graph").glob("*.py")), _PACKAGE / "kernels" / "plugins.py"]
+    """An upgrade that changes how engines are made must not leave old engines in use."""
+    files = sorted((_PACKAGE / "graph").glob("*.py"))
+    files += [_PACKAGE / "kernels" / "plugins.py", Path(builder.__file__)]
     return _digest(b"".join(file.read_bytes() for file in files))
 
 

@@ -115,7 +115,10 @@ def _build(order: Order) -> None:
 
         targets = [divmod(order.sm, 10)] if order.sm and order.device is None else None
         use_gpu = order.device is not None
-        config = CreateConfigRTX(use_gpu=use_gpu, compute_capabilities=targets, profiles=[profile])
+        create = CreateConfigRTX(use_gpu=use_gpu, compute_capabilities=targets, profiles=[profile])
+        config, flags = create(builder, network), tensorrt.load().BuilderFlag
+        config.set_flag(flags.REQUIRE_USER_ALLOCATION)  # or a CUDA graph cannot capture it
+        config.clear_flag(flags.TF32)  # as Polygraphy does for mainline
     else:
         earlier = cache if cache and Path(cache).exists() else None
         config = polygraphy.CreateConfig(profiles=[profile], load_timing_cache=earlier)

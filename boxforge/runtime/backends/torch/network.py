@@ -1,8 +1,10 @@
 """torch as the GPU pipeline's network: its tensors on our buffers, its work on our stream."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -49,8 +51,7 @@ class TorchNetwork(Network):
         with (
             torch.no_grad(),
             torch_cuda.stream(torch_cuda.ExternalStream(stream, self._device)),
-            # TF32 would cost an FP32 model the accuracy for which it was chosen.
-            torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
+            _our_settings(),
         ):
             if batch not in self._programs:
                 graph = self._compiled.lower(self._model, batch).graph
@@ -85,6 +86,19 @@ class TorchNetwork(Network):
         self._programs.clear()
         self._views.clear()
         self._weights = Weights(self._device)
+
+
+@contextmanager
+def _our_settings() -> Iterator[None]:
+    """The fastest algorithms, but no TF32: it would cost FP32 the accuracy for which it was chosen."""
+    backends: Any = torch.backends
+    cudnn, conv, matmul = backends.cudnn, backends.cudnn.conv, backends.cuda.matmul
+    before = cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision
+    cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = True, "ieee", "ieee"
+    try:
+        yield
+    finally:
+        cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision = before
 
 
 def torch_device(gpu: cuda.Device) -> torch.device:
