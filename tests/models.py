@@ -110,7 +110,8 @@ def write_darknet(stem, cfg, version=(0, 2, 0)):
         cfg = stem.with_suffix(".cfg")
     with torch.device("meta"):
         network = Darknet(parse_cfg(cfg.read_text(), str(cfg)))
-    seed_weights(darknet.imported(network.to_empty(device="cpu"), "seeded"))
+    network.to_empty(device="cpu")
+    seed_weights(darknet.imported(network, "seeded", darknet.has_alexeyabs_keys(network)))
     return save_darknet(network, stem.with_suffix(".weights"), version)
 
 

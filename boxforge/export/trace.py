@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import onnx_ir as ir
+import onnxscript.optimizer
 import torch
 from torch import nn
 
@@ -21,13 +22,14 @@ def trace(module: nn.Module, inputs: tuple[Any, ...], free_axes: tuple[Any, ...]
     try:
         with torch.no_grad(), _quietly():
             program = torch.export.export(module.eval(), inputs, dynamic_shapes=free_axes)
-            # Our own passes do what is needed of its optimiser, in a fraction of the time.
             exported = torch.onnx.export(
                 program, opset_version=OPSET, optimize=False, verbose=False
             )
     except Exception as error:  # torch has no common base class for these
         raise ModelError(f"torch could not export the network to ONNX:\n{error}") from error
     assert exported is not None
+    # Of its optimiser we need only this, which resolves sequences and branches on shapes.
+    onnxscript.optimizer.fold_constants(exported.model)
     return exported.model
 
 

@@ -85,10 +85,14 @@ def test_the_runtime_and_the_plugin_fit_mainline_tensorrt(spots, emulator):
     )
 
 
-def test_torch_leaves_the_applications_precision_settings_as_they_were(spots, gpu, monkeypatch):
+def test_torch_leaves_the_applications_precision_settings_as_they_were(spots, gpu):
     conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
-    monkeypatch.setattr(conv, "fp32_precision", "ieee")
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
-    with Detector(spots, backend="torch") as detector:
-        assert len(detector(spotted((0, 0, 0, 255)))) == 1
-    assert (conv.fp32_precision, matmul.fp32_precision, gc.isenabled()) == ("ieee", "tf32", True)
+    before = conv.fp32_precision, matmul.fp32_precision
+    conv.fp32_precision, matmul.fp32_precision = "ieee", "tf32"
+    try:
+        with Detector(spots, backend="torch") as detector:
+            assert len(detector(spotted((0, 0, 0, 255)))) == 1
+        assert (conv.fp32_precision, matmul.fp32_precision) == ("ieee", "tf32")
+        assert gc.isenabled()
+    finally:
+        conv.fp32_precision, matmul.fp32_precision = before

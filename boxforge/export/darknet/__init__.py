@@ -45,10 +45,13 @@ def load(request: Request) -> Imported:
 
     for kind in {section.text("nms_kind", "default") for section in sections} - {"default"}:
         log.warning("The cfg names nms_kind=%s. boxforge suppresses by plain IoU.", kind)
-    saved = version.revision == _ALEXEYAB_REVISION
-    alexeyab = saved or any(keys.ONLY_IN_ALEXEYAB & set(section.entries) for section in sections)
-    log.info("Resizing as %s's Darknet does.", "AlexeyAB" if alexeyab else "pjreddie")
-    return imported(network, "darknet", alexeyab)
+    by_alexeyab = version.revision == _ALEXEYAB_REVISION or has_alexeyabs_keys(network)
+    log.info("Resizing as %s's Darknet does.", "AlexeyAB" if by_alexeyab else "pjreddie")
+    return imported(network, "darknet", by_alexeyab)
+
+
+def has_alexeyabs_keys(network: Darknet) -> bool:
+    return any(keys.ONLY_IN_ALEXEYAB & set(section.entries) for section in network.sections)
 
 
 def imported(network: Darknet, family: str, alexeyab: bool = False) -> Imported:
@@ -60,7 +63,7 @@ def imported(network: Darknet, family: str, alexeyab: bool = False) -> Imported:
     if isinstance(network.outputs[0], Detection):
         recipe, thresholds = replace(recipe, resize="stretch"), Thresholds(0.2, 0.4)
     elif alexeyab:  # it trains on pictures that OpenCV has resized
-        resize = recipe.resize if network.sections[0].flag("letter_box") else "stretch"
+        resize = recipe.resize if network.letterbox else "stretch"
         recipe = replace(recipe, resize=resize, interpolation="half_pixel")
         thresholds = Thresholds(0.25, 0.45)
     spec = Spec(family, names_of(None, network.outputs[0].classes), recipe, thresholds)

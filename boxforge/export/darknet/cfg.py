@@ -1,10 +1,13 @@
 """Darknet's cfg format. Every key must be read or known not to matter; none is passed over."""
 
-from collections.abc import Collection
+import logging
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from boxforge.errors import ModelError
+from boxforge.export.darknet import keys
+
+log = logging.getLogger(__name__)
 
 MAX_SECTIONS = 4096
 MAX_NUMBER = 1 << 24
@@ -69,10 +72,10 @@ class Section:
     def flag(self, key: str) -> bool:
         return bool(self.integer(key, 0, least=0))
 
-    def refuse_unread(self, harmless: Collection[str], switches: Collection[str]) -> None:
-        """`switches` are features that are not supported, and so may be present only as 0."""
+    def refuse_unread(self) -> None:
+        harmless = keys.TRAINING | (keys.TRAINING_IN_NET if self.kind == "net" else set())
         for key, entry in self.entries.items():
-            if key in self._read or key in harmless or (key in switches and entry.text == "0"):
+            if key in self._read or key in harmless or (key in keys.SWITCHES and entry.text == "0"):
                 continue
             raise self.error(
                 f"{key}={entry.text} is not supported, and ignoring it could change the boxes. "
@@ -98,10 +101,11 @@ def parse_cfg(text: str, origin: str) -> list[Section]:
                 f"not {line[:60]!r}."
             )
         elif key in sections[-1].entries:
-            raise ModelError(
-                f"{origin}, line {number}: {key} is already set on line "
-                f"{sections[-1].entries[key].line}. Darknet uses the first; remove one of them."
-            )
+            first = sections[-1].entries[key].line
+            fault = f"{origin}, line {number}: {key} is already set on line {first}."
+            if key not in keys.TRAINING:  # the authors' own cfgs repeat `batch`
+                raise ModelError(f"{fault} Darknet uses the first; remove one of them.")
+            log.warning("%s It affects only training.", fault)
         else:
             sections[-1].entries[key] = Entry(value, number)
         if len(sections) > MAX_SECTIONS:

@@ -18,8 +18,8 @@ ONLY_IN_ALEXEYAB = _words("""
     weights_reject_freq workspace_size_limit_mb
 """)
 
-# Where one of AlexeyAB's keys above does affect inference, its layer reads it.
-HARMLESS = ONLY_IN_ALEXEYAB | _words("""
+_READ = _words("cbn group_id letter_box new_coords scale_x_y")
+TRAINING = (ONLY_IN_ALEXEYAB - _READ) | _words("""
     absolute adam angle aspect b1 b2 batch bias_match burn_in center class_scale classfix clip
     coord_scale decay dontsave eps exposure forced gamma hue ignore_thresh jitter learning_rate map
     mask_scale max max_batches max_crop max_ratio min_crop min_ratio momentum noobject_scale
@@ -27,8 +27,9 @@ HARMLESS = ONLY_IN_ALEXEYAB | _words("""
     scales smooth step steps stopbackward subdivisions thresh truth truth_thresh
 """)
 
-HARMLESS_IN_NET = HARMLESS | {"scale", "time_steps"}
+TRAINING_IN_NET = _words("scale time_steps")
 
+# Features that are not supported, and so may be present only as 0.
 SWITCHES = _words("""
     antialiasing background bin_output binary coordconv dontload dontloadscales flipped
     maxpool_depth maxpool_zero_nonmax numload reverse rotate scale_wh stretch stretch_sway sway

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from boxforge.export.darknet import early, heads, keys, layers
+from boxforge.export.darknet import early, heads, layers
 from boxforge.export.darknet.cfg import Section
 from boxforge.export.darknet.layers import Layer, Shape
 from boxforge.recipe import MAX_SIDE, Size
@@ -42,7 +42,8 @@ class Darknet(nn.Module):
             raise net.error(f"width and height may be at most {MAX_SIDE}.", "width")
         if net.integer("channels", 3) != 3:
             raise net.error("only networks with channels=3 are supported.", "channels")
-        net.refuse_unread(keys.HARMLESS_IN_NET, keys.SWITCHES)
+        self.letterbox = net.flag("letter_box")
+        net.refuse_unread()
 
         self.shapes = [Shape(3, *self.size)]
         self.steps = [self._build(section) for section in rest]
@@ -84,7 +85,7 @@ class Darknet(nn.Module):
         if section.kind not in LAYERS:
             raise section.error(f"this section is not supported. These are: {', '.join(LAYERS)}.")
         layer = LAYERS[section.kind](section, self.shapes)
-        section.refuse_unread(keys.HARMLESS, keys.SWITCHES)
+        section.refuse_unread()
         if min(layer.shape) < 1 or math.prod(layer.shape) > MAX_LAYER_VALUES:
             raise section.error(f"its output would be {'x'.join(map(str, layer.shape))}.")
         self.shapes.append(layer.shape)

@@ -19,7 +19,7 @@ def open_backend(path: Path, name: BackendName, options: Options, device: int) -
     require_choice("backend", name, BackendName)
     if not isinstance(device, int):
         raise OptionError(
-            f'device is the number of a GPU, not {device!r}. For the CPU, use backend="onnxruntime".'
+            f"device is a GPU's number, not {device!r}. For the CPU, use backend='onnxruntime'."
         )
     if is_engine(path):
         if name not in ("auto", "tensorrt"):

@@ -90,7 +90,7 @@ class TorchNetwork(Network):
 
 @contextmanager
 def _our_settings() -> Iterator[None]:
-    """The fastest algorithms, but no TF32: it would cost FP32 the accuracy for which it was chosen."""
+    """The fastest algorithms, but no TF32: FP32 is chosen for its accuracy."""
     backends: Any = torch.backends
     cudnn, conv, matmul = backends.cudnn, backends.cudnn.conv, backends.cuda.matmul
     before = cudnn.benchmark, conv.fp32_precision, matmul.fp32_precision

@@ -1,0 +1,26 @@
+"""The small members of each family, from their source to the GPU pipeline."""
+
+import shutil
+
+import pytest
+
+from tests import zoo
+
+
+@pytest.fixture(scope="module", params=[name for name, member in zoo.ZOO.items() if member.small])
+def exported(request, tmp_path_factory):
+    member, folder = zoo.ZOO[request.param], tmp_path_factory.mktemp("family")
+    source, options = member.write(folder)
+    yield member, source, options, zoo.export(source, options, folder)
+    shutil.rmtree(folder)
+
+
+def test_it_gives_the_boxes_that_its_oracle_gives(exported):
+    assert zoo.assert_matches_oracle(*exported) >= 5
+
+
+@pytest.mark.usefixtures("gpu", "_tensorrt")
+def test_it_builds_in_fp16_and_passes_through_both_gpu_backends(exported):
+    built, on_torch = zoo.run_on_device(exported[-1])
+    assert b"BoxforgeNMS" in built.engine.plan
+    assert min(built.agreement.matched, on_torch.matched) >= 100
