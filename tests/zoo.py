@@ -89,9 +89,11 @@ def assert_matches_oracle(member, source, options, model, size=None):
         spec.thresholds.iou,
     )
     cfg = options.get("cfg") or source.with_suffix(".cfg")
+    tolerance = {}
     if "cfg" not in options and member.oracle == "OpenCV":
-        frame, score = data_file("darknet/data/dog.jpg"), 0.1
-    frame = as_frame(frame)
+        frame, score = as_frame(data_file("darknet/data/dog.jpg")), 0.12
+        # Its batch norm has a smaller epsilon than training used, and trained variances are small.
+        tolerance = {"pixels": 0.5, "score": 0.005}
     if member.oracle == "Darknet":
         # It resizes without rounding to 8 bits, which random weights would magnify. So the frame
         # has the size that it needs, and `test_darknet_layers` compares the resizing on its own.
@@ -102,7 +104,7 @@ def assert_matches_oracle(member, source, options, model, size=None):
         theirs = opencv4.detect(cfg, source, frame, size, score, iou)
     else:
         theirs = ultralytics.detect(source, frame, nms=False if options else None, max_det=2000)
-    assert_same(ours := detector(frame, score=score), theirs)
+    assert_same(ours := detector(frame, score=score), theirs, **tolerance)
     return len(ours)
 
 

@@ -6,6 +6,8 @@ Its layer classes come from the user's own installation; its model and head clas
 import functools
 import logging
 import os
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -140,10 +142,13 @@ def _find_layer(pickled_name: str) -> type | None:
 
 @functools.cache
 def _layer_modules() -> list[Any]:
-    """Importing the package would probe the network, and turns off OpenCV's threads."""
+    """Importing the package would probe the network, print a greeting and turn off OpenCV's threads."""
     threads = cv2.getNumThreads()
     try:
-        with mock.patch.dict(os.environ, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false"):
+        with (
+            mock.patch.dict(os.environ, YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false"),
+            redirect_stdout(sys.stderr),
+        ):
             return [import_module(f"ultralytics.nn.modules.{name}") for name in ("conv", "block")]
     except ImportError as error:
         raise UnavailableError(

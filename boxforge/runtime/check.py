@@ -24,6 +24,7 @@ from boxforge.spec import Precision, Thresholds
 
 MAX_PICTURES = 8
 _COMPARED = 50  # of each side's best candidates, sought among all of the other's
+_SCORE_NOISE = 1e-6  # ONNX Runtime's sigmoid is an approximation, which reaches zero
 
 
 class Tolerance(NamedTuple):
@@ -108,7 +109,12 @@ def check(
         kept = _run(tested, frame, placement, replace(everything, iou=0.5), batch)
         _check_nms(tested, ours, kept)
 
-    if not errors or len(errors) < compared * (1 - tolerance.unmatched):
+    if not compared:
+        raise CheckError(
+            "The model finds nothing at all in the pictures that check it, so nothing is proven. "
+            "Give some in which it finds objects, with --images."
+        )
+    if len(errors) < compared * (1 - tolerance.unmatched):
         remedy = "Try precision fp32." if tested.precision != "fp32" else "Please report this."
         raise CheckError(
             f"The model on {tested.name} in {tested.precision} differs from {reference.name}: "
@@ -137,15 +143,17 @@ def _match(
 ) -> tuple[int, list[tuple[float, float]]]:
     """How many boxes were sought, and the box and score errors of those that were found."""
     count, errors = 0, []
+    end = among.scores[-1] if full else 0
     for box, score, class_id in list(zip(*sought, strict=True))[:_COMPARED]:
         box_errors = np.abs(among.corners - box).max(axis=1)
         score_errors = np.abs(among.scores - score)
+        slack = tolerance.score * score + _SCORE_NOISE
         near = box_errors <= tolerance.box * max(*(box[2:] - box[:2]), 100)
-        near &= (score_errors <= tolerance.score * score + 1e-6) & (among.class_ids == class_id)
+        near &= (score_errors <= slack) & (among.class_ids == class_id)
         if near.any():
             twin = np.where(near, box_errors, np.inf).argmin()
             errors.append((box_errors[twin], score_errors[twin]))
-        elif full and score_errors[-1] <= tolerance.score * score:
+        elif abs(score - end) <= slack:
             continue  # its twin may lie just past the end of the other list
         count += 1
     return count, errors

@@ -53,6 +53,12 @@ def test_a_fault_in_a_cfg_is_reported_with_its_line(old, new, message):
         Darknet(parse_cfg(TINY_CFG.replace(old, new, 1), "my.cfg"))
 
 
+def test_a_repeated_training_key_is_reported_and_does_no_harm(caplog):
+    sections = parse_cfg(TINY_CFG.replace("[net]", "[net]\nbatch=1\nbatch=64"), "my.cfg")
+    assert Darknet(sections).size == (64, 96)
+    assert "line 3: batch is already set on line 2" in caplog.text
+
+
 LINES = TINY_CFG.splitlines()
 values = st.sampled_from(["", "0", "-1", "1", "2", "7", "1e9", "nan", "0.5", "1,2", "4000", "x"])
 

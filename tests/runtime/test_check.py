@@ -54,7 +54,7 @@ def test_faint_boxes_are_compared_but_no_boxes_prove_nothing(tmp_path):
         for score in (1e-4, 0)
     )
     assert check(faint, faint, check_frames()).matched == 4
-    with pytest.raises(CheckError):
+    with pytest.raises(CheckError, match="--images"):
         check(blind, blind, check_frames())
 
 
