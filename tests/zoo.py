@@ -65,7 +65,7 @@ ZOO = {
     },
     **{
         name: Member(partial(_ultralytics, name), "Ultralytics", name in ("yolov8n", "yolo11n"))
-        for name in ("yolov8n", "yolov9t", "yolov10n", "yolo11n", "yolo12n", "yolo26n")
+        for name in ("yolov8n", "yolov10n", "yolo11n", "yolo12n", "yolo26n")
     },
     "yolo26n --nms-free": Member(
         partial(_ultralytics, "yolo26n", nms_free=True), "Ultralytics", True

@@ -35,10 +35,9 @@ _MODULE = "ultralytics.nn.tasks"
 # A pickle can call the constructor of any class that is allowed. These only make layers, whereas
 # others download weights or evaluate text.
 _LAYERS = """
-    A2C2f AAttn ABlock AConv ADown Attention Bottleneck BottleneckCSP C1 C2 C2PSA C2f C2fCIB C2fPSA
-    C3 C3Ghost C3f C3k C3k2 C3x CBAM CBFuse CBLinear CIB ChannelAttention Concat Conv Conv2 DFL
-    DWConv ELAN1 Focus GhostBottleneck GhostConv LightConv PSA PSABlock RepBottleneck RepC3 RepCSP
-    RepConv RepNCSPELAN4 RepVGGDW SCDown SPP SPPELAN SPPF SpatialAttention
+    A2C2f AAttn ABlock Attention Bottleneck BottleneckCSP C1 C2 C2PSA C2f C2fCIB C2fPSA C3 C3Ghost
+    C3f C3k C3k2 C3x CBAM CIB ChannelAttention Concat Conv Conv2 DFL DWConv Focus GhostBottleneck
+    GhostConv LightConv PSA PSABlock RepConv RepVGGDW SCDown SPP SPPF SpatialAttention
 """.split()
 _HOLDERS = {"DetectionModel": Model, "Detect": Detect, "v10Detect": Detect}
 _OTHER_TASKS = {
@@ -142,7 +141,7 @@ def _find_layer(pickled_name: str) -> type | None:
 
 @functools.cache
 def _layer_modules() -> list[Any]:
-    """Importing the package would probe the network, print a greeting and turn off OpenCV's threads."""
+    """On import it would probe the network, print a greeting and turn off OpenCV's threads."""
     threads = cv2.getNumThreads()
     try:
         with (
