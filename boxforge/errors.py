@@ -16,6 +16,10 @@ class PictureError(BoxforgeError, ValueError):
     """A picture cannot be read."""
 
 
+class LabelError(BoxforgeError, ValueError):
+    """Labels cannot be read, or do not fit their pictures or the model."""
+
+
 class ModelError(BoxforgeError):
     """A checkpoint, model or engine file cannot be used."""
 

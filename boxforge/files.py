@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from boxforge.errors import OptionError
+from boxforge.errors import BoxforgeError, OptionError
 
 StrPath = str | os.PathLike[str]
 
@@ -35,6 +35,18 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BoxforgeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank, stripped."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def output_path(path: StrPath, suffix: str, *inputs: object) -> Path:

@@ -3,7 +3,7 @@
 import json
 import numbers
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from boxforge.errors import ModelError, OptionError
@@ -13,7 +13,8 @@ FORMAT_VERSION = 1
 METADATA_KEY = "boxforge"
 MAX_DETECTIONS = 100_000
 
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "int8"]
+RangeMethod = Literal["minmax", "percentile", "entropy", "mse"]
 Architecture = Literal["yolov1", "fast-yolo", "yolov2", "yolov3", "yolov3-tiny"]
 
 IMAGES = "images"
@@ -80,7 +81,9 @@ class Spec:
     family: str
     names: tuple[str, ...]
     recipe: Recipe
-    thresholds: Thresholds = field(default_factory=Thresholds)
+    thresholds: Thresholds = Thresholds()
+    validation: Thresholds = Thresholds(0.001, 0.6)
+    """Those at which the source measures accuracy."""
     batches: bool = True
     """False if the graph takes only one picture at a time."""
     trained: bool = True
@@ -111,15 +114,9 @@ class Spec:
                     f"{origin} has format version {fields['format']}, and this boxforge reads "
                     f"up to {FORMAT_VERSION}. Upgrade boxforge."
                 )
-            recipe, thresholds = Recipe(**fields["recipe"]), Thresholds(**fields["thresholds"])
-            return cls(
-                fields["family"],
-                fields["names"],
-                recipe,
-                thresholds,
-                fields["batches"],
-                fields["trained"],
-            )
+            parts = {name: Thresholds(**fields[name]) for name in ("thresholds", "validation")}
+            plain = {name: fields[name] for name in ("family", "names", "batches", "trained")}
+            return cls(recipe=Recipe(**fields["recipe"]), **parts, **plain)
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(origin, error) from error
 

@@ -7,13 +7,21 @@ from typing import Annotated
 import typer
 
 from boxforge import __version__
-from boxforge.cli import bench, build, demo, detect, export, inspect
+from boxforge.cli import bench, build, demo, detect, evaluate, export, inspect
 from boxforge.cli.output import Notices, complain
 from boxforge.errors import BoxforgeError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo.demo, export.export, build.build, detect.detect, bench.bench, inspect.inspect):
-    app.command()(command)
+for name, command in {
+    "demo": demo.demo,
+    "export": export.export,
+    "build": build.build,
+    "detect": detect.detect,
+    "eval": evaluate.evaluate,
+    "bench": bench.bench,
+    "inspect": inspect.inspect,
+}.items():
+    app.command(name)(command)
 
 
 def _print_version(wanted: bool) -> None:

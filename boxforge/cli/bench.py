@@ -53,7 +53,7 @@ def bench(
     if require_fps is not None and not require_fps > 0:
         raise OptionError(f"--require-fps must be above zero, not {require_fps}.")
     frames, held = [], 0
-    for path in find_pictures([images] if images else []):
+    for path in find_pictures(images or ()):
         frames.append(as_frame(path))
         if (held := held + frames[-1].nbytes) > _MAX_BYTES:
             break

@@ -13,15 +13,20 @@ _RUNNING, _THRESHOLDS, _SOURCE = "Running", "Thresholds (default: the model's)",
 _RECIPE = "Preprocessing (default: the source's)"
 
 Model = Annotated[Path, typer.Argument(help="An exported .onnx or a built .engine.")]
+Labels = Annotated[
+    Path | None,
+    typer.Option(help="COCO JSON, a data.yaml, or a folder of VOC XML or YOLO text files."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Backend = Annotated[
     BackendName,
-    typer.Option(help="auto takes the first that can run here.", rich_help_panel=_RUNNING),
+    typer.Option(metavar="NAME", help="auto takes the first of tensorrt, torch and onnxruntime that can run here. "
+"simulation runs TensorRT's graph on the CPU, to measure its accuracy.", rich_help_panel=_RUNNING),
 ]
 Precision = Annotated[
     Literal["auto", spec.Precision],
-    typer.Option(help="auto is fp16 on a GPU and fp32 on a CPU.", rich_help_panel=_RUNNING),
+    typer.Option(help="auto is fp16 on a GPU, else fp32. int8 needs a calibrated model.", rich_help_panel=_RUNNING),
 ]
 Canvas = Annotated[
     str | None,

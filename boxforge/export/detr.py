@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def load(request: Request) -> Imported:
     names = names_of(model.config.id2label, model.config.num_labels)
     # Its queries are trained not to repeat one another, so it takes no NMS.
     thresholds = Thresholds(score=0.5, iou=1.0, best_class_only=True)
-    spec = Spec("detr", names, _recipe(processor), thresholds)
+    spec = Spec("detr", names, _recipe(processor), thresholds, replace(thresholds, score=0.0))
     return Imported(Network(model.cpu().float()), [QueryHead()], spec)
 
 

@@ -4,8 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from boxforge.errors import ModelError
-from boxforge.files import StrPath
+from boxforge.files import StrPath, read_lines
 
 
 def names_of(stored: object, classes: int) -> tuple[str, ...]:
@@ -19,12 +18,5 @@ def names_of(stored: object, classes: int) -> tuple[str, ...]:
 def given_names(names: StrPath | Sequence[str]) -> tuple[str, ...]:
     """The user's names: a list, or a file with one on each line."""
     if isinstance(names, str | os.PathLike):
-        names = [line.strip() for line in read_text(Path(names)).splitlines() if line.strip()]
+        names = read_lines(Path(names))
     return tuple(names)
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

@@ -86,7 +86,8 @@ def load(request: Request) -> Imported:
     trained_at = arguments.get("imgsz") if isinstance(arguments, dict) else None
     size = Size(*(side + -side % multiple for side in Size.parse(trained_at or 640)))
     names = names_of(getattr(model, "names", None), detect.nc)
-    spec = Spec("ultralytics", names, Recipe(size, "letterbox", multiple=multiple), thresholds)
+    recipe = Recipe(size, "letterbox", multiple=multiple)
+    spec = Spec("ultralytics", names, recipe, thresholds, Thresholds(0.001, thresholds.iou))
     network = LayerList(layers, detect.f, map(Branches, *branches))
     return Imported(network, [DistanceHead(stride, detect.reg_max) for stride in strides], spec)
 

@@ -25,7 +25,7 @@ _MASKED = -30_000.0  # as good as minus infinity to a softmax, with room to add 
 def convert_to_half(model: ir.Model, *, half_input: bool) -> None:
     """Types must have been inferred. The first input is the pixels; outputs keep their types."""
     graph = model.graph
-    before_weights = _feeding_weighted_layers(graph)
+    before_weights = feeding_weighted_layers(graph)
     floats = {value for node in graph for value in operands(node) if value.dtype == FLOAT}
     from_pixels, wide = {graph.inputs[0]}, set[ir.Value]()
     casts = _Casts(graph)
@@ -94,10 +94,11 @@ def _data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
     return [(at, value) for at, value in enumerate(inputs) if value is not None]
 
 
-def _feeding_weighted_layers(graph: ir.Graph) -> set[ir.Node]:
+def feeding_weighted_layers(graph: ir.Graph) -> set[ir.Node]:
+    """The weighted layers, and the nodes whose values flow into one."""
     found: set[ir.Node] = set()
     for node in reversed(graph):
-        results = (value for value in node.outputs if value.dtype == FLOAT)
+        results = (value for value in node.outputs if value.dtype in (FLOAT, None))
         if node.op_type in WEIGHTED or any(not found.isdisjoint(v.consumers()) for v in results):
             found.add(node)
     return found

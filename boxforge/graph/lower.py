@@ -8,6 +8,8 @@ from boxforge.errors import ModelError
 from boxforge.graph.edit import forget_shapes, tidy
 from boxforge.graph.fold import fold_constants
 from boxforge.graph.half import convert_to_half
+from boxforge.graph.int8.plan import Plan
+from boxforge.graph.int8.tensorrt import check_rules, quantize_for_tensorrt
 from boxforge.graph.operators import DOMAIN, SHORTLIST
 from boxforge.graph.shapes import fix_inputs, settle_shapes
 from boxforge.graph.tail import declare_outputs, nms_node
@@ -28,6 +30,7 @@ class Target:
     slots: int
     raw: bool = False
     """End before NMS, with every box and score, so that no plugin is needed."""
+    half_input: bool = False
 
 
 def lower(source: ir.Model, target: Target) -> ir.Model:
@@ -56,7 +59,10 @@ def lower(source: ir.Model, target: Target) -> ir.Model:
         settle_shapes(model, target.canvas)
         fold_constants(model)
     if target.precision == "fp16":
-        convert_to_half(model, half_input=not target.raw)
+        convert_to_half(model, half_input=target.half_input)
+    elif target.precision == "int8":
+        quantize_for_tensorrt(model, Plan.stored_in(source), half=True, half_input=target.half_input)
+        check_rules(graph)
     tidy(model)
     graph.inputs[:] = [value for value in graph.inputs if value.uses()]
     if target.raw:

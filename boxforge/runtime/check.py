@@ -5,7 +5,6 @@ compared with NMS off and no score threshold, which also leaves boxes to compare
 NMS is then checked on its own, against the candidates that it was given.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from boxforge.errors import CheckError
 from boxforge.files import StrPath
+from boxforge.overlap import iou
 from boxforge.recipe import Placement, Size
 from boxforge.runtime.backends.base import Backend
 from boxforge.runtime.pictures import Frame, as_frame, find_pictures
@@ -39,6 +39,7 @@ class Tolerance(NamedTuple):
 TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance(score=0.005, box=0.002, unmatched=0.0),
     "fp16": Tolerance(score=0.1, box=0.03, unmatched=0.1),
+    "int8": Tolerance(score=0.6, box=0.15, unmatched=0.4),
 }
 
 
@@ -67,7 +68,7 @@ class _Boxes(NamedTuple):
 
 def check_frames(images: StrPath | Sequence[StrPath] = ()) -> list[Frame]:
     """Up to `MAX_PICTURES` of the user's pictures, evenly spaced; or else two generated ones."""
-    paths = find_pictures([images] if isinstance(images, str | os.PathLike) else images)
+    paths = find_pictures(images)
     if not paths:
         return [probe(Size(480, 640)), probe(Size(500, 333))]
     return [as_frame(path) for path in paths[:: -(-len(paths) // MAX_PICTURES)]]
@@ -162,7 +163,7 @@ def _match(
 def _check_nms(backend: Backend, candidates: _Boxes, kept: _Boxes) -> None:
     """A candidate must be kept exactly if no better kept box of its class overlaps it by 0.5."""
     same_class = candidates.class_ids[:, None] == candidates.class_ids
-    overlap = np.tril(_iou(candidates.corners) * same_class, -1)
+    overlap = np.tril(iou(candidates.corners[:, None], candidates.corners) * same_class, -1)
     rows, kept_rows = (np.column_stack(side) for side in (candidates, kept))
     identical = (rows[:, None] == rows).all(axis=2)
     is_kept = (rows[:, None] == kept_rows).all(axis=2).any(axis=1)
@@ -170,10 +171,3 @@ def _check_nms(backend: Backend, candidates: _Boxes, kept: _Boxes) -> None:
     worst = (overlap * is_kept).max(axis=1, initial=0)
     if np.where(is_kept, worst > 0.501, worst < 0.499).any():
         raise CheckError(f"NMS on {backend.name} kept the wrong boxes. Please report this.")
-
-
-def _iou(corners: NDArray[np.float32]) -> NDArray[np.float64]:
-    low, high = corners[:, :2].astype(np.float64), corners[:, 2:].astype(np.float64)
-    sides = np.minimum(high[:, None], high) - np.maximum(low[:, None], low)
-    shared, areas = sides.clip(0).prod(axis=2), (high - low).prod(axis=1)
-    return np.asarray(shared / np.maximum(areas[:, None] + areas - shared, 1e-30))

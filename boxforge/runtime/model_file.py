@@ -54,7 +54,7 @@ def is_engine(path: Path) -> bool:
     return path.suffix.lower() == ".engine"
 
 
-def unreadable_model(path: Path, error: Exception) -> ModelError:
+def unreadable_model(path: object, error: Exception) -> ModelError:
     return ModelError(
         f"{path} cannot be read as an ONNX model. If it is cut off or damaged, copy or export it "
         f"again.\n{error}"

@@ -9,7 +9,7 @@ from boxforge.spec import MAX_DETECTIONS, Precision, Spec
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-BackendName = Literal["auto", "tensorrt", "torch", "onnxruntime"]
+BackendName = Literal["auto", "tensorrt", "torch", "onnxruntime", "simulation"]
 MAX_BATCH = 256
 
 
@@ -58,15 +58,15 @@ class Compiled:
             spec, canvas, options.precision or "fp16", spec.require_batch(options.batch or 1), raw
         )
 
-    def lower(self, model: "ir.Model", batch: int | None) -> "ir.Model":
+    def lower(self, model: "ir.Model", batch: int | None, half_input: bool = True) -> "ir.Model":
         """The graph for one batch size, or for any."""
         from boxforge.graph.lower import Target, lower
 
-        return lower(model, Target(self.canvas, self.precision, batch, self.slots, self.raw))
+        return lower(model, Target(self.canvas, self.precision, batch, self.slots, self.raw, half_input and self.half_input))
 
     @property
     def half_input(self) -> bool:
-        return self.precision == "fp16" and not self.raw
+        return self.precision != "fp32" and not self.raw
 
     @property
     def slots(self) -> int:

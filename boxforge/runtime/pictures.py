@@ -69,10 +69,10 @@ def save_picture(frame: Frame, path: Path) -> None:
         )
 
 
-def find_pictures(inputs: Iterable[StrPath]) -> list[Path]:
+def find_pictures(inputs: StrPath | Iterable[StrPath]) -> list[Path]:
     """The files named, and the pictures in the folders and glob patterns named, each once."""
     found: dict[Path, None] = {}
-    for entry in map(Path, inputs):
+    for entry in map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs):
         if entry.exists() and not entry.is_dir():
             paths = [entry]
         else:

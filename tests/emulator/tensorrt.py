@@ -145,6 +145,7 @@ class StandardStage:
         proto = ir.to_proto(ir.Model(part, ir_version=model.ir_version))
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         self._session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
 
     def enqueue(self, arrays, handle, stream):

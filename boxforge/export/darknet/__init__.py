@@ -13,7 +13,8 @@ from boxforge.export.darknet.heads import Detection
 from boxforge.export.darknet.network import Darknet
 from boxforge.export.darknet.weights import load_weights
 from boxforge.export.family import Imported, Request
-from boxforge.export.names import names_of, read_text
+from boxforge.export.names import names_of
+from boxforge.files import read_text
 from boxforge.recipe import Recipe
 from boxforge.spec import Spec, Thresholds
 
@@ -59,12 +60,13 @@ def imported(network: Darknet, family: str, alexeyab: bool = False) -> Imported:
     recipe = Recipe(
         network.size, "darknet_letterbox", "aligned_corners", network.multiple(), fill=(127.5,) * 3
     )
-    thresholds = Thresholds(0.5, 0.45)
+    thresholds, validation = Thresholds(0.5, 0.45), Thresholds(0.005, 0.45)
     if isinstance(network.outputs[0], Detection):
         recipe, thresholds = replace(recipe, resize="stretch"), Thresholds(0.2, 0.4)
+        validation = Thresholds(0.001, 0.5)
     elif alexeyab:  # it trains on pictures that OpenCV has resized
         resize = recipe.resize if network.letterbox else "stretch"
         recipe = replace(recipe, resize=resize, interpolation="half_pixel")
         thresholds = Thresholds(0.25, 0.45)
-    spec = Spec(family, names_of(None, network.outputs[0].classes), recipe, thresholds)
+    spec = Spec(family, names_of(None, network.outputs[0].classes), recipe, thresholds, validation)
     return Imported(network, [output.head for output in network.outputs], spec)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from boxforge.export.darknet.cfg import Section
-from boxforge.export.names import read_text
+from boxforge.files import read_text
 
 CONFIDENCE = 0.5  # Darknet's default for -hier
 MAX_DEPTH = 64

@@ -48,7 +48,7 @@ class Backend(ABC):
 
     def require_finite(self, outputs: Outputs) -> None:
         if outputs.status[:, 0].any():
-            remedy = "Use precision fp32." if self.precision == "fp16" else "Check its weights."
+            remedy = "Use precision fp32." if self.precision != "fp32" else "Check its weights."
             raise InferenceError(
                 f"The model gave NaN or infinity on {self.name} in {self.precision}. {remedy}"
             )

@@ -25,14 +25,17 @@ def open_backend(path: Path, name: BackendName, options: Options, device: int) -
         if name not in ("auto", "tensorrt"):
             raise OptionError(f"An engine runs only on tensorrt. Give {name} the .onnx model.")
         name = "tensorrt"
-    return _OPENERS[_best_present() if name == "auto" else name](path, options, device)
+    return _OPENERS[_best_present(options) if name == "auto" else name](path, options, device)
 
 
-def _best_present() -> str:
+def _best_present(options: Options) -> str:
     if not cuda.has_gpu():
         return "onnxruntime"
     if tensorrt.module_name():
         return "tensorrt"
+    if options.precision == "int8":
+        log.warning("On a GPU, INT8 needs TensorRT, which is not installed.")
+        return "onnxruntime"
     if find_spec("torch"):
         from boxforge.runtime.backends.torch import sees_gpu
 
@@ -49,6 +52,8 @@ def _tensorrt(path: Path, options: Options, device: int) -> Backend:
 
 
 def _torch(path: Path, options: Options, device: int) -> Backend:
+    if options.precision == "int8":
+        raise UnavailableError("The torch backend has no INT8. Use tensorrt, or onnxruntime on the CPU.")
     gpu = cuda.open_device(device)
     from boxforge.runtime.backends.torch import open_on_torch
 
@@ -58,17 +63,24 @@ def _torch(path: Path, options: Options, device: int) -> Backend:
 def _onnxruntime(path: Path, options: Options, device: int) -> Backend:
     from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
 
-    if options.precision not in (None, "fp32") or device:
+    if options.precision == "fp16" or device:
         wanted = f"Device {device}" if device else f"Precision {options.precision}"
         raise UnavailableError(
             f"{wanted} needs an NVIDIA GPU with the tensorrt or torch backend. "
-            "The onnxruntime backend runs fp32 on the CPU."
+            "The onnxruntime backend runs fp32 and int8 on the CPU."
         )
-    return OnnxRuntimeBackend(path, options.size, options.batch or 1)
+    return OnnxRuntimeBackend(path, options.size, options.batch or 1, options.precision == "int8")
+
+
+def _simulation(path: Path, options: Options, device: int) -> Backend:
+    from boxforge.runtime.backends.simulation import SimulationBackend
+
+    return SimulationBackend(path, options)
 
 
 _OPENERS: dict[str, Callable[[Path, Options, int], Backend]] = {
     "tensorrt": _tensorrt,
     "torch": _torch,
     "onnxruntime": _onnxruntime,
+    "simulation": _simulation,
 }

@@ -1,8 +1,8 @@
-"""The model file as it is, on ONNX Runtime: the default without a GPU, and the reference."""
+"""ONNX Runtime on the CPU: the default without a GPU, and the reference."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
@@ -10,21 +10,21 @@ from boxforge.errors import InferenceError
 from boxforge.recipe import Size
 from boxforge.runtime.backends.base import Outputs
 from boxforge.runtime.backends.host import HostBackend
-from boxforge.runtime.model_file import unreadable_model
+from boxforge.runtime.model_file import read_model, unreadable_model
 from boxforge.spec import Spec
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
-class OnnxRuntimeBackend(HostBackend):
-    name = "onnxruntime"
 
-    def __init__(self, path: Path, size: Size | None = None, batch: int = 1) -> None:
-        self._session = open_session(path)
-        spec = Spec.from_metadata(self._session.get_modelmeta().custom_metadata_map, path)
-        super().__init__(spec, size and spec.recipe.canvas(size), spec.require_batch(batch))
+class SessionBackend(HostBackend):
+    def __init__(self, session: Any, spec: Spec, canvas: Size | None, batch: int) -> None:
+        super().__init__(spec, canvas, batch)
+        self._session, self._inputs = session, [each.name for each in session.get_inputs()]
 
     def infer(self) -> Outputs:
         try:
-            return Outputs(*self._session.run(None, self.feeds))
+            return Outputs(*self._session.run(None, {name: self.feeds[name] for name in self._inputs}))
         except Exception as error:
             raise InferenceError(f"ONNX Runtime failed: {error}") from error
 
@@ -33,10 +33,38 @@ class OnnxRuntimeBackend(HostBackend):
         self._session = None
 
 
-def open_session(path: Path) -> Any:
+class OnnxRuntimeBackend(SessionBackend):
+    name = "onnxruntime"
+
+    def __init__(self, path: Path, size: Size | None = None, batch: int = 1, int8: bool = False) -> None:
+        if int8:
+            from boxforge.graph.int8.cpu import quantize_for_cpu
+            from boxforge.graph.int8.plan import Plan
+
+            model, spec = read_model(path)
+            quantize_for_cpu(model, Plan.stored_in(model))
+            session, self.precision = open_session(model), "int8"
+        else:
+            session = open_session(path)
+            spec = Spec.from_metadata(session.get_modelmeta().custom_metadata_map, path)
+        super().__init__(session, spec, size and spec.recipe.canvas(size), spec.require_batch(batch))
+
+
+def open_session(model: "Path | ir.Model", *, simulate: bool = False, spin: bool = True) -> Any:
+    """`simulate` runs Q/DQ as written, in float. Without `spin`, idle threads give up their cores."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors reach us as exceptions
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
+    if not spin:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source: str | bytes
+    if isinstance(model, Path):
+        source = os.fspath(model)
+    else:
+        import onnx_ir
+
+        source = onnx_ir.to_proto(model).SerializeToString()
     try:
-        return onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     except Exception as error:  # its exceptions have no common base class
-        raise unreadable_model(path, error) from error
+        raise unreadable_model(model if isinstance(model, Path) else "The lowered graph", error) from error

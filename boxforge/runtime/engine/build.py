@@ -163,7 +163,7 @@ def _digest(content: bytes, *settings: object) -> str:
 
 def _lowering_code() -> str:
     """An upgrade that changes how engines are made must not leave old engines in use."""
-    files = sorted((_PACKAGE / "graph").glob("*.py"))
+    files = sorted((_PACKAGE / "graph").rglob("*.py"))
     files += [_PACKAGE / "kernels" / "plugins.py", Path(builder.__file__)]
     return _digest(b"".join(file.read_bytes() for file in files))
 

@@ -1,0 +1,123 @@
+"""Run the FP32 model over the samples, and keep statistics whose size does not depend on them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from boxforge.calib.sample import Sample
+from boxforge.errors import InferenceError
+from boxforge.graph.edit import tidy
+from boxforge.graph.int8.layers import Layer
+from boxforge.progress import track
+from boxforge.recipe import Recipe
+from boxforge.runtime.backends.onnxruntime import open_session
+
+Array = NDArray[Any]
+
+BINS = 2048
+MAX_COVARIANCE = 2304  # inputs; a wider layer averages its rounding errors away by itself
+_POSITIONS = 256  # from each picture
+
+
+def tensors(
+    model: ir.Model, names: Iterable[str], samples: Sequence[Sample], recipe: Recipe, doing: str
+) -> Iterator[dict[str, Array]]:
+    """The named tensors for one sample after another, without their batch axis."""
+    tapped = model.clone()
+    values = ir.convenience.create_value_mapping(tapped.graph)
+    names = sorted(set(names))
+    taps = [ir.node("Identity", [values[name]], outputs=[ir.val(f"{name}/tap")]) for name in names]
+    tapped.graph.extend(taps)
+    tapped.graph.outputs[:] = [tap.outputs[0] for tap in taps]
+    tidy(tapped)
+    tapped.graph.inputs[:] = tapped.graph.inputs[:2]
+    session = open_session(tapped, spin=False)
+    for sample in track(samples, doing):
+        yield dict(zip(names, session.run(None, sample.feeds(recipe)), strict=True))
+
+
+@dataclass
+class Extremes:
+    """For each channel of a map, or for the whole of any other tensor."""
+
+    low: Array
+    high: Array
+    size: float
+    """Its mean number of values."""
+
+
+def find_extremes(observed: Iterable[dict[str, Array]]) -> dict[str, Extremes]:
+    found: dict[str, Extremes] = {}
+    for count, arrays in enumerate(observed, start=1):
+        for name, array in arrays.items():
+            rows = array.reshape(array.shape[1] if array.ndim == 4 else 1, -1)
+            low, high = rows.min(axis=1), rows.max(axis=1)
+            if not np.isfinite(high - low).all():
+                raise InferenceError(f"The FP32 model gave NaN or infinity in {name}.")
+            seen = found.setdefault(name, Extremes(low, high, array.size))
+            seen.low, seen.high = np.minimum(seen.low, low), np.maximum(seen.high, high)
+            seen.size += (array.size - seen.size) / count
+    return found
+
+
+class Histogram:
+    def __init__(self, extremes: Extremes) -> None:
+        self.low, self.high = min(float(extremes.low.min()), 0), max(float(extremes.high.max()), 1e-6)
+        self.counts = np.zeros(BINS)
+
+    def add(self, array: Array) -> None:
+        bounds = [self.low, self.high + (self.high - self.low) * 1e-6]  # the upper one is excluded
+        self.counts += cv2.calcHist([array.reshape(1, -1)], [0], None, [BINS], bounds).ravel()
+
+    @property
+    def centres(self) -> Array:
+        return self.low + (np.arange(BINS) + 0.5) * (self.high - self.low) / BINS
+
+
+class Moments:
+    """The mean and the covariance of what a layer's weights multiply, from random positions."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer, self._random = layer, np.random.default_rng(0)
+        groups, width = layer.groups, layer.matrix.shape[1]
+        self._count, self._sum = 0, np.zeros((groups, width))
+        self._products = np.zeros((groups, width, width), np.float32) if width <= MAX_COVARIANCE else None
+
+    def add(self, array: Array) -> None:
+        patches = self._patches(array)  # [groups, inputs, positions]
+        self._count += patches.shape[2]
+        self._sum += patches.sum(axis=2)
+        if self._products is not None:
+            self._products += patches @ patches.swapaxes(1, 2)
+
+    @property
+    def mean(self) -> Array:
+        return self._sum / self._count
+
+    def covariance(self, centred: bool) -> Array | None:
+        if self._products is None:
+            return None
+        return self._products / self._count - centred * self.mean[:, :, None] * self.mean[:, None]
+
+    def _patches(self, array: Array) -> Array:
+        layer = self._layer
+        if not layer.is_conv:
+            rows = array.reshape(-1, array.shape[-1])
+            return np.ascontiguousarray(rows[self._random.permutation(len(rows))[:_POSITIONS]].T[None])
+        channels, height, width = array.shape[1:]
+        spacing = layer.node.attributes.get_ints("dilations", (1, 1))
+        centres = np.divmod(self._random.permutation(height * width)[:_POSITIONS], width)
+        rows, columns = (
+            centre + (np.arange(side)[:, None] - side // 2) * step
+            for centre, side, step in zip(centres, layer.weights.shape[2:], spacing, strict=True)
+        )
+        rows, columns = rows[:, None], columns[None]
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        places = (rows * width + columns) * inside
+        patches = array.reshape(channels, -1).take(places.ravel(), axis=1) * inside.ravel()
+        return np.asarray(patches.reshape(layer.groups, -1, len(centres[0])))

@@ -1,0 +1,41 @@
+"""Labels in COCO's, VOC's and YOLO's formats."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from boxforge.errors import LabelError, OptionError
+from boxforge.files import StrPath
+from boxforge.measure.labels import coco, voc, yolo
+from boxforge.measure.labels.dataset import Label, Labelled, Pictures
+from boxforge.runtime.pictures import find_pictures
+
+__all__ = ["Label", "Labelled", "read_labels"]
+
+
+def read_labels(
+    labels: StrPath, images: StrPath | Sequence[StrPath] | None, model_names: Sequence[str]
+) -> list[Labelled]:
+    """`labels` is a COCO JSON file, a data.yaml, or a folder of VOC XML or YOLO text files."""
+    path, pictures = Path(labels), Pictures(find_pictures(images)) if images else None
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise LabelError(f"{path} does not exist.")
+    if suffix in (".yaml", ".yml"):
+        found = yolo.read_description(path, pictures)
+    elif pictures is None:
+        raise OptionError("Give the pictures with --images.")
+    elif suffix == ".json":
+        found = coco.read_coco(path, pictures)
+    elif files := _files(path, ".xml"):
+        found = voc.read_voc(files, pictures)
+    elif files := _files(path, ".txt"):
+        found = yolo.read_folder(path, files, pictures, model_names)
+    else:
+        raise LabelError(f"{path} is not a COCO .json, a data.yaml, or a folder of .xml or .txt files.")
+    if not any(each.labels for each in found):
+        raise LabelError(f"{path} has no label for any of the pictures. Do their names match?")
+    return found
+
+
+def _files(folder: Path, suffix: str) -> list[Path]:
+    return sorted(f for f in folder.rglob("*") if f.suffix.lower() == suffix and f.name[0] != ".")

@@ -1,0 +1,70 @@
+"""Labelled pictures, whatever format they came in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from boxforge.errors import LabelError
+
+OVERSHOOT = 0.05
+"""A box may pass the picture's edge by this share of it, and is clipped. More is a mistake."""
+
+
+class Label(NamedTuple):
+    name: str
+    box: tuple[float, ...]
+    """x1, y1, x2, y2"""
+    origin: str
+    ignored: bool = False
+    """A crowd, or marked difficult: finding it or missing it makes no difference."""
+    area: float | None = None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    path: Path
+    labels: list[Label] = field(default_factory=list)
+    relative: bool = False
+    """Boxes are fractions of the picture."""
+
+    def in_pixels(self, width: int, height: int) -> tuple[list[Label], int]:
+        """Its labels on the picture as it really is, and how many had to be clipped."""
+        sides, labels, clipped = (width, height) * 2, [], 0
+        for label in self.labels:
+            edges = zip(label.box, sides, strict=True)
+            shares = [edge if self.relative else edge / side for edge, side in edges]
+            inside = all(-OVERSHOOT <= share <= 1 + OVERSHOOT for share in shares)
+            if not inside or shares[0] > shares[2] or shares[1] > shares[3]:
+                raise LabelError(
+                    f"{label.origin}: the box {[round(edge, 3) for edge in label.box]} is reversed, "
+                    f"or lies outside {self.path.name}, which is {width} wide and {height} high when "
+                    "upright. Was it labelled at another size or rotation?"
+                )
+            clipped += not all(-1e-4 <= share <= 1 + 1e-4 for share in shares)
+            box = tuple(min(max(share, 0), 1) * side for share, side in zip(shares, sides, strict=True))
+            labels.append(label._replace(box=box))
+        return labels, clipped
+
+
+class Pictures:
+    """Pictures by the name that a label gives: a path below their folder, or a name that is unique."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        self._by_stem: dict[str, list[Path]] = {}
+        for path in paths:
+            self._by_stem.setdefault(path.stem, []).append(path)
+
+    def find(self, name: Path, origin: object) -> Path | None:
+        """Of namesakes, the one that shares the longest end of `name`."""
+
+        def likeness(path: Path) -> tuple[int, bool]:
+            folders = zip(reversed(path.parts[:-1]), reversed(name.parts[:-1]), strict=False)
+            same = [ours == theirs for ours, theirs in folders]
+            return (*same, False).index(False), path.suffix == name.suffix
+
+        best, *others = sorted(self._by_stem.get(name.stem, []), key=likeness, reverse=True) or [None]
+        if best and others and others[0] and likeness(others[0]) == likeness(best):
+            raise LabelError(f"{origin} could be for {best} or for {others[0]}. Rename one.")
+        return best

@@ -1,0 +1,110 @@
+"""YOLO's text: a file for each picture, and perhaps a data.yaml."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from boxforge.errors import LabelError
+from boxforge.files import read_lines, read_text
+from boxforge.measure.labels.dataset import OVERSHOOT, Label, Labelled, Pictures
+from boxforge.runtime.pictures import find_pictures
+
+log = logging.getLogger(__name__)
+
+
+def read_folder(
+    folder: Path, files: list[Path], pictures: Pictures, model_names: Sequence[str]
+) -> list[Labelled]:
+    homes = (folder, *folder.resolve().parents[:2])
+    patterns = ("classes.txt", "*.names", "data.yaml")
+    lists = (path for home in homes for pattern in patterns for path in home.glob(pattern))
+    if (source := next(lists, None)) is None:
+        log.info("The labels have no list of classes, so their numbers are taken as the model's.")
+        names = model_names
+    else:
+        log.info("Taking the labels' classes from %s", source)
+        names = _description(source)["names"] if source.suffix == ".yaml" else read_lines(source)
+    owners = {pictures.find(file, file): file for file in files}
+    return _read({path: owners.get(path) for path in pictures.paths}, names)
+
+
+def read_description(path: Path, pictures: Pictures | None) -> list[Labelled]:
+    """Without `pictures`, those of its `val` entry."""
+    fields = _description(path)
+    paths = pictures.paths if pictures else _validation_pictures(path, fields)
+    files = {picture: _label_file(picture) for picture in paths}
+    return _read({key: file if file.is_file() else None for key, file in files.items()}, fields["names"])
+
+
+def _description(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # Everything stays text, or a class named "no" would become False.
+        fields = yaml.load(read_text(path), yaml.BaseLoader)
+        names = fields["names"]
+        if isinstance(names, dict):
+            names = [names[str(index)] for index in range(len(names))]
+        if not all(isinstance(name, str) for name in names) or isinstance(names, str):
+            raise TypeError("names must be a list")
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise LabelError(f"{path} must be YAML with a list of `names`: {error}") from error
+    return {**fields, "names": names}
+
+
+def _validation_pictures(path: Path, fields: dict[str, Any]) -> list[Path]:
+    entries = fields.get("val") or []
+    roots = (path.parent / str(fields.get("path", "")), path.parent)
+    found: list[Path] = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        # Roboflow writes "../valid/images" for a folder that lies beside the file.
+        places = (root / name for name in (entry, entry.removeprefix("../")) for root in roots)
+        if (place := next(filter(Path.exists, places), None)) is None:
+            raise LabelError(f"{path} names {entry}, which is not there. Give it with --images.")
+        listed = place.suffix.lower() == ".txt"
+        found += find_pictures([place.parent / line for line in read_lines(place)] if listed else place)
+    if not found:
+        raise LabelError(f"{path} has no `val` entry. Give the pictures with --images.")
+    return found
+
+
+def _label_file(picture: Path) -> Path:
+    """In the `labels` folder that mirrors the last `images` folder, or else beside the picture."""
+    before, images, after = picture.absolute().as_posix().rpartition("/images/")
+    mirrored = Path(f"{before}/labels/{after}").with_suffix(".txt")
+    return mirrored if images and mirrored.is_file() else picture.with_suffix(".txt")
+
+
+def _read(files: dict[Path, Path | None], names: Sequence[str]) -> list[Labelled]:
+    if not any(files.values()):
+        return []
+    if unlabelled := sum(file is None for file in files.values()):
+        log.warning("%d pictures have no label file, and count as showing nothing.", unlabelled)
+    return [Labelled(path, _rows(file, names) if file else [], True) for path, file in files.items()]
+
+
+def _rows(file: Path, names: Sequence[str]) -> list[Label]:
+    lines = enumerate(read_text(file).splitlines(), start=1)
+    rows = ((f"{file}, line {number}", line.partition("#")[0].split()) for number, line in lines)
+    return [_row(origin, words, names) for origin, words in rows if words]
+
+
+def _row(origin: str, words: list[str], names: Sequence[str]) -> Label:
+    try:
+        name = words[0] if words[0] in names and not words[0].isdecimal() else None
+        index, *values = map(float, ["0", *words[1:]] if name else words)
+    except ValueError:
+        raise LabelError(f"{origin}: expected a class and numbers, not {' '.join(words)!r}.") from None
+    if index not in range(len(names)):
+        raise LabelError(f"{origin}: there is no class {words[0]} among {len(names)}, counted from 0.")
+    if not all(-OVERSHOOT <= value <= 1 + OVERSHOOT for value in values):
+        raise LabelError(f"{origin}: coordinates must be fractions of the picture, not pixels.")
+    if len(values) == 4:
+        x, y, width, height = values
+        box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    elif len(values) >= 6 and len(values) % 2 == 0:  # a polygon
+        box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
+    else:
+        raise LabelError(f"{origin}: expected 4 coordinates or a polygon, not {len(values)} numbers.")
+    return Label(name or names[int(index)], box, origin)
