@@ -36,6 +36,10 @@ class CheckError(BoxforgeError):
     """A converted model does not find the boxes that its source finds."""
 
 
+class BudgetError(BoxforgeError):
+    """INT8 cannot keep the accuracy that was asked for."""
+
+
 class InferenceError(BoxforgeError):
     """A run failed on the device, or gave values that are not finite."""
 

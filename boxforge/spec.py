@@ -88,6 +88,8 @@ class Spec:
     """False if the graph takes only one picture at a time."""
     trained: bool = True
     """False if the weights are random, and good only for timing."""
+    int8: str | None = None
+    """What calibration found, in a line. The plan itself is in the graph."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(map(str, self.names)))
@@ -114,8 +116,10 @@ class Spec:
                     f"{origin} has format version {fields['format']}, and this boxforge reads "
                     f"up to {FORMAT_VERSION}. Upgrade boxforge."
                 )
-            parts = {name: Thresholds(**fields[name]) for name in ("thresholds", "validation")}
-            plain = {name: fields[name] for name in ("family", "names", "batches", "trained")}
+            parts: Any = {name: Thresholds(**fields[name]) for name in ("thresholds", "validation")}
+            plain = {
+                name: fields[name] for name in ("family", "names", "batches", "trained", "int8")
+            }
             return cls(recipe=Recipe(**fields["recipe"]), **parts, **plain)
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(origin, error) from error

@@ -5,7 +5,7 @@ layers apart on a few pictures, and the drifts of separate layers add up.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from boxforge.calib.observe import Array
 from boxforge.calib.sample import Sample
 from boxforge.graph.edit import tidy
 from boxforge.graph.int8.cpu import quantize_for_cpu
-from boxforge.graph.int8.plan import Plan
+from boxforge.graph.int8.plan import Pattern, Plan
 from boxforge.graph.int8.tensorrt import quantize_for_tensorrt
 from boxforge.graph.operators import SHORTLIST
 from boxforge.graph.tail import nms_node
@@ -22,8 +22,6 @@ from boxforge.overlap import iou
 from boxforge.progress import track
 from boxforge.runtime.backends.onnxruntime import open_session
 from boxforge.spec import Spec
-
-Pattern = Literal["tensorrt", "cpu"]
 
 _FLOOR, _MOST_CANDIDATES = 0.01, 1000
 
@@ -56,17 +54,24 @@ class Drift:
             best = passing[np.argsort(-scores.flat[passing])[:_MOST_CANDIDATES]]
             classes, rows = np.divmod(best, scores.shape[1])
             by_name = {f"cells {index}": array for index, array in enumerate(chosen)}
-            self._references[sample] = _Reference(by_name, classes, rows, scores.flat[best], boxes[rows])
+            self._references[sample] = _Reference(
+                by_name, classes, rows, scores.flat[best], boxes[rows]
+            )
 
         # From here on, the cells are those that the FP32 model chose.
         graph.outputs[:] = graph.outputs[:2]
-        graph.inputs[2:] = [ir.val(f"cells {i}", ir.DataType.INT64, [None]) for i in range(len(cells))]
+        graph.inputs[2:] = [
+            ir.val(f"cells {i}", ir.DataType.INT64, [None]) for i in range(len(cells))
+        ]
         ir.convenience.replace_all_uses_with(cells, graph.inputs[2:])
         tidy(self._model)
 
-    def evidence(self, sample: Sample) -> float:
-        """How much the FP32 model finds in a sample: the sum of its candidates' scores."""
-        return float(self._references[sample].scores.clip(0, 1).sum())
+    def evidence(self, samples: Sequence[Sample]) -> Array:
+        """How much the FP32 model finds in each sample: the sum of its candidates' scores."""
+        return np.array([self._references[sample].scores.clip(0, 1).sum() for sample in samples])
+
+    def overall(self, plan: Plan, pattern: Pattern, samples: Sequence[Sample]) -> float:
+        return float(self.measure(plan, pattern, samples).sum() / self.evidence(samples).sum())
 
     def measure(self, plan: Plan, pattern: Pattern, samples: Sequence[Sample]) -> Array:
         """Each sample's drift. Their sum, over that of their evidence, is the model's."""
@@ -79,14 +84,20 @@ class Drift:
         drifts = []
         for sample in samples:
             reference = self._references[sample]
-            (boxes,), (scores,) = session.run(None, {**sample.feeds(self._recipe), **reference.cells})
-            drifts.append(_between(reference, scores[reference.classes, reference.rows], boxes[reference.rows]))
+            (boxes,), (scores,) = session.run(
+                None, {**sample.feeds(self._recipe), **reference.cells}
+            )
+            drifts.append(
+                _between(
+                    reference, scores[reference.classes, reference.rows], boxes[reference.rows]
+                )
+            )
         return np.array(drifts)
 
 
-def _between(reference: _Reference, scores: Array, boxes: Array) -> Array:
+def _between(reference: _Reference, scores: Array, boxes: Array) -> float:
     before, after = reference.scores.clip(0, 1), np.nan_to_num(scores).clip(0, 1)
     # Squared Hellinger distance: a change counts for more where the model was sure either way.
     moved = (before**0.5 - after**0.5) ** 2 + ((1 - before) ** 0.5 - (1 - after) ** 0.5) ** 2
     shifted = (1 - np.nan_to_num(iou(reference.boxes, boxes))) ** 2
-    return np.array([moved.sum(), before @ shifted])
+    return float(moved.sum() + before @ shifted)

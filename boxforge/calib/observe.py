@@ -67,7 +67,10 @@ def find_extremes(observed: Iterable[dict[str, Array]]) -> dict[str, Extremes]:
 
 class Histogram:
     def __init__(self, extremes: Extremes) -> None:
-        self.low, self.high = min(float(extremes.low.min()), 0), max(float(extremes.high.max()), 1e-6)
+        self.low, self.high = (
+            min(float(extremes.low.min()), 0),
+            max(float(extremes.high.max()), 1e-6),
+        )
         self.counts = np.zeros(BINS)
 
     def add(self, array: Array) -> None:
@@ -86,7 +89,9 @@ class Moments:
         self._layer, self._random = layer, np.random.default_rng(0)
         groups, width = layer.groups, layer.matrix.shape[1]
         self._count, self._sum = 0, np.zeros((groups, width))
-        self._products = np.zeros((groups, width, width), np.float32) if width <= MAX_COVARIANCE else None
+        self._products = (
+            np.zeros((groups, width, width), np.float32) if width <= MAX_COVARIANCE else None
+        )
 
     def add(self, array: Array) -> None:
         patches = self._patches(array)  # [groups, inputs, positions]
@@ -102,13 +107,17 @@ class Moments:
     def covariance(self, centred: bool) -> Array | None:
         if self._products is None:
             return None
-        return self._products / self._count - centred * self.mean[:, :, None] * self.mean[:, None]
+        return np.asarray(
+            self._products / self._count - centred * self.mean[:, :, None] * self.mean[:, None]
+        )
 
     def _patches(self, array: Array) -> Array:
         layer = self._layer
         if not layer.is_conv:
             rows = array.reshape(-1, array.shape[-1])
-            return np.ascontiguousarray(rows[self._random.permutation(len(rows))[:_POSITIONS]].T[None])
+            return np.ascontiguousarray(
+                rows[self._random.permutation(len(rows))[:_POSITIONS]].T[None]
+            )
         channels, height, width = array.shape[1:]
         spacing = layer.node.attributes.get_ints("dilations", (1, 1))
         centres = np.divmod(self._random.permutation(height * width)[:_POSITIONS], width)

@@ -1,13 +1,13 @@
 """From histograms to the range of each tensor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from boxforge.calib.observe import Array, Histogram
 from boxforge.graph.edit import operands
-from boxforge.graph.int8.layers import MOVES, moved_values
+from boxforge.graph.int8.layers import MOVES, find_silus, moved_values
 from boxforge.graph.int8.plan import Range
 from boxforge.spec import RangeMethod
 
@@ -65,36 +65,37 @@ def choose_ranges(
         if name == graph.inputs[0].name:  # white and black are not outliers
             limit = np.inf
         ranges[name] = Range(max(histogram.low, -limit), min(histogram.high, limit))
-    _share_across_moves(graph, ranges)
-    _fit_to_activations(graph, ranges)
+    for name, group in sharing_a_scale(graph, ranges).items():
+        ranges[name] = Range(min(ranges[n].low for n in group), max(ranges[n].high for n in group))
+    _fit_to_activations(graph, ranges, histograms)
     return ranges
 
 
-def _share_across_moves(graph: ir.Graph, ranges: dict[str, Range]) -> None:
-    groups: dict[str, set[str]] = {}
+def sharing_a_scale(graph: ir.Graph, names: Collection[str]) -> dict[str, set[str]]:
+    """For each tensor, itself and those that a Concat, a pool or the like ties to it."""
+    groups = {name: {name} for name in names}
     for node in graph:
         if node.op_type in MOVES:
-            names = {str(value.name) for value in (*moved_values(node), *node.outputs)}
-            group = set().union(*(groups.get(name, {name}) for name in names & ranges.keys()))
+            tied = (str(value.name) for value in (*moved_values(node), *node.outputs))
+            group = set[str]().union(*(groups.get(name, ()) for name in tied))
             groups.update(dict.fromkeys(group, group))
-    for name, group in groups.items():
-        ranges[name] = Range(min(ranges[n].low for n in group), max(ranges[n].high for n in group))
+    return groups
 
 
-def _fit_to_activations(graph: ir.Graph, ranges: dict[str, Range]) -> None:
-    """What goes into an activation need cover only what comes out of it."""
+def _fit_to_activations(
+    graph: ir.Graph, ranges: dict[str, Range], histograms: Mapping[str, Histogram]
+) -> None:
+    """An activation all but discards negative values, so few levels should be spent on them."""
+    for product in find_silus(graph):
+        if (name := str(operands(product)[0].name)) in ranges:
+            ranges[name] = Range(max(ranges[name].low, _SILU_FLOOR), ranges[name].high)
     for node in graph:
-        if node.op_type not in ("LeakyRelu", "Sigmoid", "Mul") or node.outputs[0].name not in ranges:
-            continue
-        source, result = operands(node)[0], str(node.outputs[0].name)
-        if source.name not in ranges:
-            continue
-        (low, high), after = ranges[str(source.name)], ranges[result]
-        users = sorted(user.op_type for user in source.consumers())
-        if node.op_type == "Sigmoid":
-            ranges[result] = Range(0, 1)
-        elif node.op_type == "Mul" and users == ["Mul", "Sigmoid"]:
-            if set(source.consumers()) == {node, operands(node)[1].producer()}:
-                ranges[str(source.name)] = Range(max(low, _SILU_FLOOR), min(high, after.high + 0.3))
-        elif users == ["LeakyRelu"] and (slope := node.attributes.get_float("alpha", 0.01)) > 0:
-            ranges[str(source.name)] = Range(max(low, after.low / slope), min(high, after.high))
+        name = str(operands(node)[0].name) if node.op_type == "LeakyRelu" else ""
+        if name in ranges and len(operands(node)[0].uses()) == 1:
+            values, high = histograms[name].centres, ranges[name].high
+            slope = node.attributes.get_float("alpha", 0.01)
+            weights = histograms[name].counts * np.where(values < 0, slope**2, 1)
+            lows = histograms[name].low * np.linspace(0.02, 1, 50)
+            clipping = np.maximum(lows[:, None] - values, 0) ** 2 @ weights
+            best = np.argmin(clipping + ((high - lows) / 255) ** 2 / 12 * weights.sum())
+            ranges[name] = Range(float(lows[best]), high)

@@ -13,7 +13,7 @@ from boxforge.errors import PictureError
 from boxforge.files import StrPath
 from boxforge.progress import track
 from boxforge.recipe import Placement, Recipe, Size
-from boxforge.runtime.pictures import SUFFIXES, Frame, as_frame, find_pictures
+from boxforge.runtime.pictures import Frame, as_frame, find_pictures, is_video
 from boxforge.runtime.preprocess import preprocess, resize
 from boxforge.spec import IMAGES, VALID_SIZE
 
@@ -43,36 +43,53 @@ class Samples(NamedTuple):
     in_sequence: bool
     """Frames of a video, whose neighbours resemble them."""
 
+    def split(self) -> tuple[list[Sample], list[Sample]]:
+        """Five eighths for the search, and the rest for the verdict. A video goes in long runs."""
+        run = max(len(self.usable) // 16, 1) if self.in_sequence else 1
+        held = [index // run % 8 in (1, 3, 6) for index in range(len(self.usable))]
+        pairs = list(zip(self.usable, held, strict=True))
+        return [s for s, out in pairs if not out], [s for s, out in pairs if out]
+
 
 def gather(
     source: StrPath | Sequence[StrPath], recipe: Recipe, canvas: Size | None, folder: Path
 ) -> Samples:
     """Up to `MOST_PICTURES`, evenly spaced. Unreadable, blank and repeated ones are skipped."""
     paths = find_pictures(source)
-    is_video = len(paths) == 1 and paths[0].suffix.lower() not in SUFFIXES
+    filmed = len(paths) == 1 and is_video(paths[0])
     usable: list[Sample] = []
     seen: set[int] = set()
     skipped = 0
-    for name, frame in _video(paths[0]) if is_video else _files(paths):
+    for name, frame in _video(paths[0]) if filmed else _files(paths):
         if frame is not None:
             placement = recipe.place(Size(*frame.shape[:2]), canvas)
             frame = resize(frame, placement.resized, recipe.interpolation)
-        if frame is None or cv2.meanStdDev(frame)[1].max() < 2 or (key := hash(frame.tobytes())) in seen:
+        if (
+            frame is None
+            or cv2.meanStdDev(frame)[1].max() < 2
+            or (key := hash(frame.tobytes())) in seen
+        ):
             skipped += 1
             continue
         seen.add(key)
-        usable.append(Sample(name, folder / f"{len(usable)}.npy", placement._replace(picture=placement.resized)))
+        usable.append(
+            Sample(
+                name, folder / f"{len(usable)}.npy", placement._replace(picture=placement.resized)
+            )
+        )
         np.save(usable[-1].file, frame)
     if len(usable) < LEAST_PICTURES:
         raise PictureError(
             f"Calibration has {len(usable)} usable pictures, after skipping {skipped} that are "
             "unreadable, blank or repeated. Give 100 or more like those that the model will see."
         )
-    return Samples(usable, skipped, is_video)
+    return Samples(usable, skipped, filmed)
 
 
 def _spaced(count: int) -> list[int]:
-    return [index * count // min(count, MOST_PICTURES) for index in range(min(count, MOST_PICTURES))]
+    return [
+        index * count // min(count, MOST_PICTURES) for index in range(min(count, MOST_PICTURES))
+    ]
 
 
 def _files(paths: list[Path]) -> Iterator[tuple[str, Frame | None]]:
@@ -89,7 +106,9 @@ def _video(path: Path) -> Iterator[tuple[str, Frame | None]]:
     try:
         count = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
         if count < 1:
-            raise PictureError(f"{path} is neither a folder of pictures nor a video that can be read.")
+            raise PictureError(
+                f"{path} is neither a folder of pictures nor a video that can be read."
+            )
         wanted = set(_spaced(count))
         for index in track(range(count), "Reading the video"):
             if not capture.grab():

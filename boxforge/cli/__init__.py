@@ -2,25 +2,28 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from boxforge import __version__
-from boxforge.cli import bench, build, demo, detect, evaluate, export, inspect
+from boxforge.cli import bench, build, calibrate, demo, detect, evaluate, export, inspect
 from boxforge.cli.output import Notices, complain
 from boxforge.errors import BoxforgeError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "export": export.export,
+    "calibrate": calibrate.calibrate,
     "build": build.build,
     "detect": detect.detect,
     "eval": evaluate.evaluate,
     "bench": bench.bench,
     "inspect": inspect.inspect,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(command)
 
 

@@ -1,16 +1,20 @@
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from boxforge.cli import options
+from boxforge.cli.calibrate import print_calibration
 from boxforge.cli.export import default_output
 from boxforge.cli.inspect import engine_facts
-from boxforge.cli.output import megabytes, print_facts
+from boxforge.cli.output import megabytes, print_facts, speed_ratio
 from boxforge.errors import OptionError
 from boxforge.files import output_path
 from boxforge.spec import Precision
+
+if TYPE_CHECKING:
+    from boxforge.runtime.pictures import Frame
 
 
 def build(
@@ -41,7 +45,14 @@ def build(
         bool, typer.Option("--raw", help="No NMS and no plugins: for trtexec, Triton and C++.")
     ] = False,
     device: Annotated[int, typer.Option(help="Which GPU.")] = 0,
-    images: options.CheckImages = None,
+    images: Annotated[
+        Path | None,
+        typer.Option(
+            help="Pictures to check the engine on and, for int8, to calibrate on if it is not yet."
+        ),
+    ] = None,
+    max_drop: options.MaxDrop = 0.5,
+    ap: options.KnownAp = None,
     cfg: options.Cfg = None,
     arch: options.Arch = None,
     nms_free: options.NmsFree = False,
@@ -50,21 +61,35 @@ def build(
     interpolation: options.InterpolationRule = None,
 ) -> None:
     """Compile a TensorRT engine, and check it against the FP32 model."""
+    from boxforge.runtime.check import check_frames
     from boxforge.runtime.engine.build import build_engine, gpu_to_build_on
     from boxforge.runtime.options import Options
+    from boxforge.runtime.pictures import is_video
+
+    model = Path(source)
+    exported = model.suffix.lower() in (".onnx", ".engine")
+    if exported and (cfg or arch or nms_free or names or resize or interpolation):
+        raise OptionError(f"{model} is already exported. Options for the source go to export.")
+    uncalibrated = precision == "int8" and not (exported and _is_calibrated(model))
+    if uncalibrated and images is None:
+        raise OptionError(
+            "INT8 must be calibrated: give --images, or run `boxforge calibrate` first."
+        )
+    if uncalibrated or not exported:  # the model will be a temporary one, so the cache will not do
+        output = output_path(output or default_output(source, ".engine"), ".engine")
+    # Whatever would stop the build should do so before the long steps.
+    Options.parse(precision, size, batch, max_detections)
+    gpu_to_build_on(sm, device, precision)
+    pictures = images if images and not is_video(images) else ()
 
     with tempfile.TemporaryDirectory(prefix="boxforge-") as folder:
-        model = Path(source)
-        if model.suffix.lower() not in (".onnx", ".engine"):
-            # Whatever would stop the build should do so before the export.
-            output = output_path(output or default_output(source, ".engine"), ".engine")
-            Options.parse(precision, size, batch, max_detections)
-            gpu_to_build_on(sm, device)
+        temporary = Path(folder) / "model.onnx"
+        if not exported:
             from boxforge.export import export_model
 
             model = export_model(
                 source,
-                Path(folder) / "model.onnx",
+                temporary,
                 cfg=cfg,
                 arch=arch,
                 nms_free=nms_free,
@@ -72,25 +97,49 @@ def build(
                 size=size,
                 resize=resize,
                 interpolation=interpolation,
-                images=images or (),
+                images=pictures,
             ).path
-        elif cfg or arch or nms_free or names or resize or interpolation:
-            raise OptionError(f"{model} is already exported. Options for the source go to export.")
+        if uncalibrated and images:
+            from boxforge.calib import calibrate
+
+            print_calibration(
+                "Calibrated",
+                calibrate(model, images, temporary, max_drop=max_drop, ap=ap, size=size),
+            )
+            print()
+            model = temporary
+        shared: Any = {
+            "size": size,
+            "batch": batch,
+            "max_detections": max_detections,
+            "device": device,
+        }
         built = build_engine(
-            model,
-            output,
-            precision=precision,
-            size=size,
-            batch=batch,
-            max_detections=max_detections,
-            raw=raw,
-            sm=sm,
-            images=images or (),
-            device=device,
+            model, output, precision=precision, sm=sm, raw=raw, images=pictures, **shared
         )
+        facts = engine_facts(built.engine)
+        facts["checked"] = (
+            built.agreement or "no: the engine was not run, since its GPU is not here"
+        )
+        if precision == "int8" and built.agreement:
+            facts["speed"] = _against_fp16(built.path, model, check_frames(pictures), shared)
     verb = "Wrote" if output else "Already cached:" if built.cached else "Cached"
-    checked = built.agreement or "no: the engine was not run, since its GPU is not here"
-    print_facts(
-        f"{verb} {built.path} ({megabytes(len(built.engine.plan))}) with its .json",
-        {**engine_facts(built.engine), "checked": checked},
-    )
+    print_facts(f"{verb} {built.path} ({megabytes(len(built.engine.plan))}) with its .json", facts)
+
+
+def _is_calibrated(model: Path) -> bool:
+    from boxforge.runtime.model_file import is_engine, read_spec
+
+    return is_engine(model) or read_spec(model.read_bytes(), model).int8 is not None
+
+
+def _against_fp16(engine: Path, model: Path, frames: "list[Frame]", shared: Any) -> str:
+    """INT8 is not always faster, and only a race on this GPU can tell."""
+    from boxforge.measure.latency import race
+    from boxforge.runtime.detector import Detector
+
+    with (
+        Detector(model, backend="tensorrt", precision="fp16", **shared) as half,
+        Detector(engine, **shared) as int8,
+    ):
+        return speed_ratio("FP16", *race([half, int8], frames * 4))

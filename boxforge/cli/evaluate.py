@@ -15,14 +15,20 @@ if TYPE_CHECKING:
 
 def evaluate(
     model: options.Model,
-    images: Annotated[Path | None, typer.Option(help="The pictures. A data.yaml can name them.")] = None,
+    images: Annotated[
+        Path | None, typer.Option(help="The pictures. A data.yaml can name them.")
+    ] = None,
     labels: options.Labels = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="OTHER", help="Compare with another model, or with this one in a precision such as fp32."),
+        typer.Option(
+            metavar="OTHER",
+            help="Compare with another model, or with this one in a precision such as fp32.",
+        ),
     ] = None,
     rename: Annotated[
-        list[str] | None, typer.Option(metavar="LABEL=MODEL", help="Match two class names that differ.")
+        list[str] | None,
+        typer.Option(metavar="LABEL=MODEL", help="Match two class names that differ."),
     ] = None,
     per_class: Annotated[bool, typer.Option("--by-class", help="Print each class too.")] = False,
     as_json: options.Json = False,
@@ -59,15 +65,22 @@ def evaluate(
         else:
             assert against is not None
             assert images is not None
-            other = {"model": against, "size": size}
+            other: Any = {"model": against, "size": size}
             if against in get_args(Precision):
                 same = "onnxruntime" if against == "fp32" else backend
-                other = {"model": model, "precision": against, "backend": same, "size": detector.canvas}
+                other = {
+                    "model": model,
+                    "precision": against,
+                    "backend": same,
+                    "size": detector.canvas,
+                }
             reference = opened.enter_context(Detector(**other | shared))
             pictures = track(find_pictures(images), "Comparing")
             result = measure.compare(detector, reference, pictures, **overrides)
     if as_json:
-        print_json({"backend": detector.backend, "precision": detector.precision, **result.to_dict()})
+        print_json(
+            {"backend": detector.backend, "precision": detector.precision, **result.to_dict()}
+        )
     elif isinstance(result, measure.Accuracy):
         _print_accuracy(f"{model} on {detector}", result, per_class)
     else:
@@ -107,6 +120,8 @@ def _print_accuracy(title: str, accuracy: "Accuracy", per_class: bool) -> None:
         print()
         rows = [
             (name, objects, *map(points, precisions))
-            for name, (objects, *precisions) in ((n, row.values()) for n, row in accuracy.by_class.items())
+            for name, (objects, *precisions) in (
+                (n, row.values()) for n, row in accuracy.by_class.items()
+            )
         ]
         print_table(rows, "<>>>>", ("class", "objects", "COCO AP", "11-point", "all-point"))

@@ -17,16 +17,30 @@ Labels = Annotated[
     Path | None,
     typer.Option(help="COCO JSON, a data.yaml, or a folder of VOC XML or YOLO text files."),
 ]
+MaxDrop = Annotated[float, typer.Option(metavar="POINTS", help="The most AP that INT8 may lose.")]
+KnownAp = Annotated[
+    float | None,
+    typer.Option(
+        metavar="POINTS", help="The model's own AP, which scales the estimated loss. Default: 40."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Backend = Annotated[
     BackendName,
-    typer.Option(metavar="NAME", help="auto takes the first of tensorrt, torch and onnxruntime that can run here. "
-"simulation runs TensorRT's graph on the CPU, to measure its accuracy.", rich_help_panel=_RUNNING),
+    typer.Option(
+        metavar="NAME",
+        help="auto takes the first of tensorrt, torch and onnxruntime that can run here. "
+        "simulation runs TensorRT's graph on the CPU, to measure its accuracy.",
+        rich_help_panel=_RUNNING,
+    ),
 ]
 Precision = Annotated[
     Literal["auto", spec.Precision],
-    typer.Option(help="auto is fp16 on a GPU, else fp32. int8 needs a calibrated model.", rich_help_panel=_RUNNING),
+    typer.Option(
+        help="auto is fp16 on a GPU, else fp32. int8 needs a calibrated model.",
+        rich_help_panel=_RUNNING,
+    ),
 ]
 Canvas = Annotated[
     str | None,

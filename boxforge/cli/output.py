@@ -62,7 +62,13 @@ def spec_facts(spec: "Spec") -> dict[str, object]:
         "classes": f"{len(spec.names)}: {shown}",
         "input": spec.recipe,
         "defaults": spec.thresholds,
+        **({"INT8 plan": spec.int8} if spec.int8 else {}),
     }
+
+
+def speed_ratio(other: str, other_ms: float, int8_ms: float) -> str:
+    lost = ". INT8 is no faster here" * (int8_ms >= other_ms)
+    return f"{other} {other_ms:.2f} ms, INT8 {int8_ms:.2f} ms: {other_ms / int8_ms:.2f}x{lost}"
 
 
 def megabytes(size: int) -> str:

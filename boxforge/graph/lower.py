@@ -8,7 +8,7 @@ from boxforge.errors import ModelError
 from boxforge.graph.edit import forget_shapes, tidy
 from boxforge.graph.fold import fold_constants
 from boxforge.graph.half import convert_to_half
-from boxforge.graph.int8.plan import Plan
+from boxforge.graph.int8.plan import stored_plan
 from boxforge.graph.int8.tensorrt import check_rules, quantize_for_tensorrt
 from boxforge.graph.operators import DOMAIN, SHORTLIST
 from boxforge.graph.shapes import fix_inputs, settle_shapes
@@ -61,7 +61,9 @@ def lower(source: ir.Model, target: Target) -> ir.Model:
     if target.precision == "fp16":
         convert_to_half(model, half_input=target.half_input)
     elif target.precision == "int8":
-        quantize_for_tensorrt(model, Plan.stored_in(source), half=True, half_input=target.half_input)
+        quantize_for_tensorrt(
+            model, stored_plan(source, "tensorrt"), half=True, half_input=target.half_input
+        )
         check_rules(graph)
     tidy(model)
     graph.inputs[:] = [value for value in graph.inputs if value.uses()]

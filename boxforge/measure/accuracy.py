@@ -65,7 +65,12 @@ def evaluate(
     coco, voc = asdict(coco_precision(scenes)), voc_precision(scenes)
     counted = np.concatenate([scene.class_ids[~scene.ignored] for scene in scenes])
     by_class = {
-        names[c]: {"objects": int((counted == c).sum()), "ap": ap, "voc_11_point": voc[c][0], "voc_all_point": voc[c][1]}
+        names[c]: {
+            "objects": int((counted == c).sum()),
+            "ap": ap,
+            "voc_11_point": voc[c][0],
+            "voc_all_point": voc[c][1],
+        }
         for c, ap in coco.pop("by_class").items()
     }
     eleven, every = np.mean(list(voc.values()), axis=0).tolist()
@@ -83,7 +88,9 @@ def evaluate(
 
 def validation_thresholds(detector: Detector, **overrides: Unpack[Overrides]) -> Thresholds:
     defaults = replace(detector.spec.validation, max_detections=detector.thresholds.max_detections)
-    given: Any = asdict(defaults) | {k: value for k, value in overrides.items() if value is not None}
+    given: Any = asdict(defaults) | {
+        k: value for k, value in overrides.items() if value is not None
+    }
     return detector.thresholds_for(**given)
 
 
@@ -96,21 +103,31 @@ def match_classes(
         raise OptionError(f"--rename leads to {strange[0]!r}, which is not a class of the model.")
     exact = {name: index for index, name in enumerate(names)}
     used = {label.name for each in labelled for label in each.labels}
-    found = {u: exact.get(rename.get(u, u), by_key.get(class_key(rename.get(u, u)))) for u in sorted(used)}
+    found = {
+        u: exact.get(rename.get(u, u), by_key.get(class_key(rename.get(u, u))))
+        for u in sorted(used)
+    }
     class_ids = {name: index for name, index in found.items() if index is not None}
     unknown = [name for name in found if name not in class_ids]
-    if not any(label.name in class_ids and not label.ignored for each in labelled for label in each.labels):
+    if not any(
+        label.name in class_ids and not label.ignored for each in labelled for label in each.labels
+    ):
         raise LabelError(
             f"The labels ({', '.join(list(found)[:4])}, ...) and the model ({', '.join(names[:4])}, ...) "
             "have no class in common. Export with --names, or map them with --rename LABEL=MODEL."
         )
     if unknown:
-        log.warning("The model has no class for these labels, which are left out: %s", ", ".join(unknown))
+        log.warning(
+            "The model has no class for these labels, which are left out: %s", ", ".join(unknown)
+        )
     return class_ids, unknown
 
 
 def find_scenes(
-    detector: Detector, labelled: Sequence[Labelled], class_ids: Mapping[str, int], thresholds: Thresholds
+    detector: Detector,
+    labelled: Sequence[Labelled],
+    class_ids: Mapping[str, int],
+    thresholds: Thresholds,
 ) -> list[Scene]:
     paths = (each.path for each in track(labelled, f"Detecting in {detector.precision}"))
     scenes, clipped = [], 0
@@ -129,7 +146,9 @@ def find_scenes(
             )
         )
     if clipped:
-        log.warning("%d labelled boxes passed the picture's edge a little, and were clipped.", clipped)
+        log.warning(
+            "%d labelled boxes passed the picture's edge a little, and were clipped.", clipped
+        )
     return scenes
 
 

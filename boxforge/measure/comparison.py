@@ -44,7 +44,10 @@ class Comparison:
 
 
 def compare(
-    tested: Detector, reference: Detector, pictures: Iterable[Picture], **overrides: Unpack[Overrides]
+    tested: Detector,
+    reference: Detector,
+    pictures: Iterable[Picture],
+    **overrides: Unpack[Overrides],
 ) -> Comparison:
     """Both run at the reference's thresholds. Classes are matched by name."""
     ours = {class_key(name): index for index, name in enumerate(reference.spec.names)}
@@ -59,7 +62,9 @@ def compare(
     pairs = []
     for frame in as_frames(pictures):
         theirs, found = reference(frame, **faint), tested(frame, **faint)
-        found = replace(found, class_ids=renumbered[found.class_ids], class_names=theirs.class_names)
+        found = replace(
+            found, class_ids=renumbered[found.class_ids], class_names=theirs.class_names
+        )
         pairs.append((found[found.class_ids >= 0], theirs[np.isin(theirs.class_ids, renumbered)]))
     return _summary(pairs, thresholds.score)
 
@@ -90,10 +95,14 @@ def _summary(pairs: Sequence[tuple[Detections, Detections]], score: float) -> Co
 
 def _twins(found: Detections, truth: Detections) -> list[tuple[float, float]]:
     """The change in score and the overlap of each pair, the closest pairs first."""
-    overlaps = iou(truth.boxes[:, None], found.boxes) * (truth.class_ids[:, None] == found.class_ids)
+    overlaps = iou(truth.boxes[:, None], found.boxes) * (
+        truth.class_ids[:, None] == found.class_ids
+    )
     twins = []
     while overlaps.size and overlaps.max() >= 0.5:
         row, column = divmod(int(overlaps.argmax()), len(found))
-        twins.append((float(found.scores[column] - truth.scores[row]), float(overlaps[row, column])))
+        twins.append(
+            (float(found.scores[column] - truth.scores[row]), float(overlaps[row, column]))
+        )
         overlaps[row] = overlaps[:, column] = 0
     return twins

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 from boxforge.errors import PictureError
 from boxforge.recipe import Size, require_count
 from boxforge.runtime.detector import Detector, Overrides, Stages
-from boxforge.runtime.pictures import Picture, as_frames
+from boxforge.runtime.pictures import Frame, Picture, as_frames
 
 PAPER_FPS = {"YOLO": 45, "Fast YOLO": 155}
 """Redmon et al. 2016, on a Titan X at batch 1."""
@@ -119,6 +119,20 @@ def measure_latency(
         len(totals),
         conditions,
     )
+
+
+def race(detectors: Sequence[Detector], frames: Sequence[Frame]) -> list[float]:
+    """Each one's median in milliseconds. They take turns, so that all meet the same machine."""
+    times: list[list[float]] = [[] for _ in detectors]
+    for _ in range(3):
+        for detector, own in zip(detectors, times, strict=True):
+            sleep(0.1)  # until the other's threads stop spinning
+            detector(frames[0])
+            for frame in frames:
+                started = perf_counter()
+                detector(frame)
+                own.append(perf_counter() - started)
+    return [Percentiles.of(own).p50 for own in times]
 
 
 def _host() -> str:

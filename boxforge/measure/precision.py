@@ -40,13 +40,27 @@ def coco_precision(scenes: Sequence[Scene]) -> CocoPrecision:
     classes = sorted({c for scene in scenes for c in scene.class_ids[~scene.ignored].tolist()})
     truths, results = [], []
     for image, scene in enumerate(scenes):
-        truths += _entries(image, scene.boxes, scene.class_ids, area=scene.areas, iscrowd=scene.ignored.astype(int))
+        truths += _entries(
+            image, scene.boxes, scene.class_ids, area=scene.areas, iscrowd=scene.ignored.astype(int)
+        )
         found = scene.found[np.isin(scene.found.class_ids, classes)]
         areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)
-        results += _entries(image, found.boxes, found.class_ids, area=areas, score=found.scores, iscrowd=found.class_ids * 0)
-    shared = {"images": [{"id": i} for i in range(len(scenes))], "categories": [{"id": c} for c in classes]}
+        results += _entries(
+            image,
+            found.boxes,
+            found.class_ids,
+            area=areas,
+            score=found.scores,
+            iscrowd=found.class_ids * 0,
+        )
+    shared = {
+        "images": [{"id": i} for i in range(len(scenes))],
+        "categories": [{"id": c} for c in classes],
+    }
     sides = [
-        COCO({**shared, "annotations": [entry | {"id": i} for i, entry in enumerate(side, start=1)]})
+        COCO(
+            {**shared, "annotations": [entry | {"id": i} for i, entry in enumerate(side, start=1)]}
+        )
         for side in (truths, results)
     ]
     evaluation = COCOeval_faster(*sides, "bbox", print_function=lambda *words: None)
@@ -80,7 +94,9 @@ def _mark(scene: Scene) -> NDArray[np.float64]:
     """Class, score and whether it is a hit, for each detection that does not meet an ignored box."""
     found, hits, counts = scene.found, np.zeros(len(scene.found)), np.ones(len(scene.found), bool)
     if len(scene.boxes):
-        overlaps = iou(found.boxes[:, None], scene.boxes) * (found.class_ids[:, None] == scene.class_ids)
+        overlaps = iou(found.boxes[:, None], scene.boxes) * (
+            found.class_ids[:, None] == scene.class_ids
+        )
         (close,) = np.nonzero(overlaps.max(axis=1) >= 0.5)
         nearest = overlaps[close].argmax(axis=1)
         hits[close[np.unique(nearest, return_index=True)[1]]] = 1  # the best of each object's
@@ -88,8 +104,14 @@ def _mark(scene: Scene) -> NDArray[np.float64]:
     return np.column_stack([found.class_ids, found.scores, hits])[counts]
 
 
-def _entries(image: int, boxes: NDArray[Any], class_ids: NDArray[Any], **more: NDArray[Any]) -> list[dict[str, Any]]:
-    columns = {"bbox": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), "category_id": class_ids, **more}
+def _entries(
+    image: int, boxes: NDArray[Any], class_ids: NDArray[Any], **more: NDArray[Any]
+) -> list[dict[str, Any]]:
+    columns = {
+        "bbox": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
+        "category_id": class_ids,
+        **more,
+    }
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return [dict(zip(columns, row, strict=True), image_id=image) for row in rows]
 

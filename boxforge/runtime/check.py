@@ -5,6 +5,7 @@ compared with NMS off and no score threshold, which also leaves boxes to compare
 NMS is then checked on its own, against the candidates that it was given.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from boxforge.errors import CheckError
+from boxforge.errors import CheckError, PictureError
 from boxforge.files import StrPath
 from boxforge.overlap import iou
 from boxforge.recipe import Placement, Size
@@ -21,6 +22,8 @@ from boxforge.runtime.backends.base import Backend
 from boxforge.runtime.pictures import Frame, as_frame, find_pictures
 from boxforge.runtime.preprocess import resize
 from boxforge.spec import Precision, Thresholds
+
+log = logging.getLogger(__name__)
 
 MAX_PICTURES = 8
 _COMPARED = 50  # of each side's best candidates, sought among all of the other's
@@ -71,7 +74,13 @@ def check_frames(images: StrPath | Sequence[StrPath] = ()) -> list[Frame]:
     paths = find_pictures(images)
     if not paths:
         return [probe(Size(480, 640)), probe(Size(500, 333))]
-    return [as_frame(path) for path in paths[:: -(-len(paths) // MAX_PICTURES)]]
+    frames = []
+    for path in paths[:: -(-len(paths) // MAX_PICTURES)]:
+        try:
+            frames.append(as_frame(path))
+        except PictureError as error:
+            log.warning("%s It is skipped.", error)
+    return frames or [as_frame(paths[0])]  # which raises
 
 
 def probe(size: Size) -> Frame:

@@ -62,7 +62,17 @@ class Compiled:
         """The graph for one batch size, or for any."""
         from boxforge.graph.lower import Target, lower
 
-        return lower(model, Target(self.canvas, self.precision, batch, self.slots, self.raw, half_input and self.half_input))
+        return lower(
+            model,
+            Target(
+                self.canvas,
+                self.precision,
+                batch,
+                self.slots,
+                self.raw,
+                half_input and self.half_input,
+            ),
+        )
 
     @property
     def half_input(self) -> bool:

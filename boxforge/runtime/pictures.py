@@ -85,6 +85,10 @@ def find_pictures(inputs: StrPath | Iterable[StrPath]) -> list[Path]:
     return list(found)
 
 
+def is_video(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() not in SUFFIXES
+
+
 def _pictures_under(path: Path) -> Iterator[Path]:
     """Hidden files and folders are passed over, macOS's `._photo.jpg` among them."""
     for file in path.rglob("*") if path.is_dir() else [path]:

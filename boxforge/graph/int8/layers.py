@@ -39,6 +39,10 @@ class Layer:
         return self.node.attributes.get_int("group", 1)
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weights.shape[:2] == (self.groups, 1)
+
+    @property
     def axis(self) -> int:
         """The axis of its weights that runs over its outputs."""
         return 0 if self.is_conv or self.node.attributes.get_int("transB") else 1
@@ -90,3 +94,15 @@ def _is_plain(node: ir.Node) -> bool:
         factors = (node.attributes.get_float(name, 1) for name in ("alpha", "beta"))
         return not node.attributes.get_int("transA") and set(factors) == {1}
     return (node.op_type, weights.ndim) in (("Conv", 4), ("MatMul", 2))
+
+
+def find_silus(graph: ir.Graph) -> list[ir.Node]:
+    """The product in each `x * sigmoid(x)` that alone follows a convolution."""
+    outputs = (node.outputs[0] for node in graph if node.op_type == "Conv")
+    users = ({user.op_type: user for user in x.consumers()} for x in outputs if len(x.uses()) == 2)
+    pairs = (
+        (by_type["Sigmoid"], by_type["Mul"])
+        for by_type in users
+        if by_type.keys() == {"Sigmoid", "Mul"}
+    )
+    return [product for gate, product in pairs if product.inputs[1] is gate.outputs[0]]

@@ -1,8 +1,9 @@
 """What calibration decides, and how a model file holds it."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +12,13 @@ from numpy.typing import NDArray
 from boxforge.errors import ModelError
 from boxforge.graph.operators import DOMAIN, OPSET
 
+Pattern = Literal["tensorrt", "cpu"]
+PATTERNS: tuple[Pattern, ...] = get_args(Pattern)
+PATTERN_NAMES: dict[Pattern, str] = {"tensorrt": "TensorRT", "cpu": "the CPU"}
+
 # A function that nothing calls: it can hold tensors, and runtimes pass over it in silence.
 _HOLDER = (DOMAIN, "Int8Plan", "")
-_RANGE = "range"
+_CHOICES = "choices"
 
 
 class Range(NamedTuple):
@@ -34,6 +39,12 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The plan as one pattern follows it.
+
+    The patterns share their weights. TensorRT's symmetric grid is coarser, so it clips sooner and
+    leaves more layers in float.
+    """
+
     layers: Mapping[str, Weights]
     """The layers that run in INT8, by the name of their node."""
     ranges: Mapping[str, Range]
@@ -42,27 +53,37 @@ class Plan:
     def only(self, names: Iterable[str]) -> "Plan":
         return replace(self, layers={name: self.layers[name] for name in names})
 
-    def store_in(self, model: ir.Model) -> None:
-        arrays: dict[str, NDArray[Any]] = {
-            f"{field}:{name}": array
-            for name, weights in self.layers.items()
-            for field, array in weights._asdict().items()
-        }
-        arrays |= {f"{_RANGE}:{name}": np.array(r, np.float32) for name, r in self.ranges.items()}
-        nodes = [
-            ir.node("Constant", [], {"value": ir.tensor(array)}, outputs=[ir.val(key)])
-            for key, array in arrays.items()
-        ]
-        body = ir.Graph([], nodes[0].outputs, nodes=nodes, opset_imports={"": OPSET})
-        model.functions[_HOLDER] = ir.Function(*_HOLDER, graph=body, attributes=[])
 
-    @classmethod
-    def stored_in(cls, model: ir.Model) -> "Plan":
-        if _HOLDER not in model.functions:
-            raise ModelError("The model has no INT8 plan. Make one: boxforge calibrate MODEL --images DIR")
-        fields: dict[str, dict[str, NDArray[Any]]] = {name: {} for name in (*Weights._fields, _RANGE)}
-        for node in model.functions[_HOLDER]:
-            field, _, name = str(node.outputs[0].name).partition(":")
-            fields[field][name] = node.attributes["value"].as_tensor().numpy()
-        layers = {n: Weights._make(fields[f][n] for f in Weights._fields) for n in fields["integers"]}
-        return cls(layers, {name: Range(*pair.tolist()) for name, pair in fields[_RANGE].items()})
+def store_plans(model: ir.Model, plans: Mapping[Pattern, Plan]) -> None:
+    choices = {
+        name: {"layers": list(plan.layers), "ranges": plan.ranges} for name, plan in plans.items()
+    }
+    arrays = {_CHOICES: np.frombuffer(json.dumps(choices, sort_keys=True).encode(), np.uint8)}
+    for plan in plans.values():
+        for name, weights in plan.layers.items():
+            arrays |= {f"{name}:{field}": array for field, array in weights._asdict().items()}
+    nodes = [
+        ir.node("Constant", [], {"value": ir.tensor(array)}, outputs=[ir.val(key)])
+        for key, array in arrays.items()
+    ]
+    body = ir.Graph([], nodes[0].outputs, nodes=nodes, opset_imports={"": OPSET})
+    model.functions[_HOLDER] = ir.Function(*_HOLDER, graph=body, attributes=[])
+
+
+def stored_plan(model: ir.Model, pattern: Pattern) -> Plan:
+    if _HOLDER not in model.functions:
+        raise ModelError(
+            "The model has no INT8 plan. Make one: boxforge calibrate MODEL --images DIR"
+        )
+    arrays = {
+        node.outputs[0].name: node.attributes["value"].as_tensor().numpy()
+        for node in model.functions[_HOLDER]
+    }
+    chosen = json.loads(arrays[_CHOICES].tobytes())[pattern]
+    return Plan(
+        {
+            name: Weights._make(arrays[f"{name}:{field}"] for field in Weights._fields)
+            for name in chosen["layers"]
+        },
+        {name: Range(*bounds) for name, bounds in chosen["ranges"].items()},
+    )

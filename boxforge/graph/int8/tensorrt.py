@@ -17,7 +17,9 @@ def input_scale(bounds: Range) -> float:
     return float(np.float16(max(-bounds.low, bounds.high, 127 * _SMALLEST_SCALE) / 127))
 
 
-def quantize_for_tensorrt(model: ir.Model, plan: Plan, *, half: bool, half_input: bool = False) -> None:
+def quantize_for_tensorrt(
+    model: ir.Model, plan: Plan, *, half: bool, half_input: bool = False
+) -> None:
     """With `half`, what is not INT8 becomes FP16, so types must have been inferred."""
     graph = model.graph
     layers = [layer for layer in weighted_layers(graph) if layer.name in plan.layers]
@@ -33,7 +35,9 @@ def quantize_for_tensorrt(model: ir.Model, plan: Plan, *, half: bool, half_input
             quantized[source] = through_integers(graph, source, *grid)
         # Every version takes float weights under Q/DQ. These round back to the plan's integers.
         matrix = layer.as_weights(weights.integers * weights.scales[:, None]).astype(dtype)
-        rounded, bias = constants(graph, layer.name, weights=matrix, bias=weights.bias.astype(dtype))
+        rounded, bias = constants(
+            graph, layer.name, weights=matrix, bias=weights.bias.astype(dtype)
+        )
         grid = weights.scales.astype(dtype), np.zeros(len(weights.scales), np.int8)
         if layer.bias is not None:
             layer.node.replace_input_with(2, bias)
@@ -64,7 +68,9 @@ def check_rules(graph: ir.Graph) -> None:
     """TensorRT refuses some faults with a bare code, and builds a wrong engine from others."""
     for node in graph:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") and (fault := _fault(node)):
-            raise ModelError(f"TensorRT cannot take {node.name}: {fault}. Calibrate the model again.")
+            raise ModelError(
+                f"TensorRT cannot take {node.name}: {fault}. Calibrate the model again."
+            )
 
 
 def _fault(node: ir.Node) -> str | None:

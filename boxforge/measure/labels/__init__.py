@@ -31,7 +31,9 @@ def read_labels(
     elif files := _files(path, ".txt"):
         found = yolo.read_folder(path, files, pictures, model_names)
     else:
-        raise LabelError(f"{path} is not a COCO .json, a data.yaml, or a folder of .xml or .txt files.")
+        raise LabelError(
+            f"{path} is not a COCO .json, a data.yaml, or a folder of .xml or .txt files."
+        )
     if not any(each.labels for each in found):
         raise LabelError(f"{path} has no label for any of the pictures. Do their names match?")
     return found

@@ -23,7 +23,9 @@ def read_coco(path: Path, pictures: Pictures) -> list[Labelled]:
             x, y, width, height = map(float, entry["bbox"])
             name, box = names[entry["category_id"]], (x, y, x + width, y + height)
             crowd, area = bool(int(entry.get("iscrowd") or 0)), float(entry.get("area") or 0)
-            labels[entry["image_id"]].append(Label(name, box, f"{path}, {where}", crowd, area or None))
+            labels[entry["image_id"]].append(
+                Label(name, box, f"{path}, {where}", crowd, area or None)
+            )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise LabelError(f"{path} is not COCO JSON: {where} gave {error!r}.") from error
     found = {key: pictures.find(Path(name), f"{name} in {path}") for key, name in files.items()}

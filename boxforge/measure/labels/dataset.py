@@ -42,7 +42,9 @@ class Labelled:
                     "upright. Was it labelled at another size or rotation?"
                 )
             clipped += not all(-1e-4 <= share <= 1 + 1e-4 for share in shares)
-            box = tuple(min(max(share, 0), 1) * side for share, side in zip(shares, sides, strict=True))
+            box = tuple(
+                min(max(share, 0), 1) * side for share, side in zip(shares, sides, strict=True)
+            )
             labels.append(label._replace(box=box))
         return labels, clipped
 
@@ -64,7 +66,7 @@ class Pictures:
             same = [ours == theirs for ours, theirs in folders]
             return (*same, False).index(False), path.suffix == name.suffix
 
-        best, *others = sorted(self._by_stem.get(name.stem, []), key=likeness, reverse=True) or [None]
-        if best and others and others[0] and likeness(others[0]) == likeness(best):
-            raise LabelError(f"{origin} could be for {best} or for {others[0]}. Rename one.")
-        return best
+        found = sorted(self._by_stem.get(name.stem, []), key=likeness, reverse=True)
+        if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
+            raise LabelError(f"{origin} could be for {found[0]} or for {found[1]}. Rename one.")
+        return found[0] if found else None

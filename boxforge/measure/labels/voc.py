@@ -12,9 +12,13 @@ log = logging.getLogger(__name__)
 
 
 def read_voc(files: list[Path], pictures: Pictures) -> list[Labelled]:
-    found = [Labelled(path, _objects(file)) for file in files if (path := pictures.find(file, file))]
+    found = [
+        Labelled(path, _objects(file)) for file in files if (path := pictures.find(file, file))
+    ]
     if found and len(found) < len(pictures.paths):
-        log.warning("%d pictures have no XML file, and are left out.", len(pictures.paths) - len(found))
+        log.warning(
+            "%d pictures have no XML file, and are left out.", len(pictures.paths) - len(found)
+        )
     # VOC numbers pixels from 1 and includes both ends. Other tools write plain coordinates.
     if any(min(label.box[:2]) < 1 for each in found for label in each.labels):
         log.info("Some boxes start below 1, so these files count from 0, unlike VOC's own.")

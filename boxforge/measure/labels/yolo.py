@@ -34,7 +34,9 @@ def read_description(path: Path, pictures: Pictures | None) -> list[Labelled]:
     fields = _description(path)
     paths = pictures.paths if pictures else _validation_pictures(path, fields)
     files = {picture: _label_file(picture) for picture in paths}
-    return _read({key: file if file.is_file() else None for key, file in files.items()}, fields["names"])
+    return _read(
+        {key: file if file.is_file() else None for key, file in files.items()}, fields["names"]
+    )
 
 
 def _description(path: Path) -> dict[str, Any]:
@@ -63,7 +65,9 @@ def _validation_pictures(path: Path, fields: dict[str, Any]) -> list[Path]:
         if (place := next(filter(Path.exists, places), None)) is None:
             raise LabelError(f"{path} names {entry}, which is not there. Give it with --images.")
         listed = place.suffix.lower() == ".txt"
-        found += find_pictures([place.parent / line for line in read_lines(place)] if listed else place)
+        found += find_pictures(
+            [place.parent / line for line in read_lines(place)] if listed else place
+        )
     if not found:
         raise LabelError(f"{path} has no `val` entry. Give the pictures with --images.")
     return found
@@ -81,7 +85,9 @@ def _read(files: dict[Path, Path | None], names: Sequence[str]) -> list[Labelled
         return []
     if unlabelled := sum(file is None for file in files.values()):
         log.warning("%d pictures have no label file, and count as showing nothing.", unlabelled)
-    return [Labelled(path, _rows(file, names) if file else [], True) for path, file in files.items()]
+    return [
+        Labelled(path, _rows(file, names) if file else [], True) for path, file in files.items()
+    ]
 
 
 def _rows(file: Path, names: Sequence[str]) -> list[Label]:
@@ -95,9 +101,13 @@ def _row(origin: str, words: list[str], names: Sequence[str]) -> Label:
         name = words[0] if words[0] in names and not words[0].isdecimal() else None
         index, *values = map(float, ["0", *words[1:]] if name else words)
     except ValueError:
-        raise LabelError(f"{origin}: expected a class and numbers, not {' '.join(words)!r}.") from None
+        raise LabelError(
+            f"{origin}: expected a class and numbers, not {' '.join(words)!r}."
+        ) from None
     if index not in range(len(names)):
-        raise LabelError(f"{origin}: there is no class {words[0]} among {len(names)}, counted from 0.")
+        raise LabelError(
+            f"{origin}: there is no class {words[0]} among {len(names)}, counted from 0."
+        )
     if not all(-OVERSHOOT <= value <= 1 + OVERSHOOT for value in values):
         raise LabelError(f"{origin}: coordinates must be fractions of the picture, not pixels.")
     if len(values) == 4:
@@ -106,5 +116,7 @@ def _row(origin: str, words: list[str], names: Sequence[str]) -> Label:
     elif len(values) >= 6 and len(values) % 2 == 0:  # a polygon
         box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
     else:
-        raise LabelError(f"{origin}: expected 4 coordinates or a polygon, not {len(values)} numbers.")
+        raise LabelError(
+            f"{origin}: expected 4 coordinates or a polygon, not {len(values)} numbers."
+        )
     return Label(name or names[int(index)], box, origin)

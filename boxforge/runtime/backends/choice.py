@@ -53,7 +53,9 @@ def _tensorrt(path: Path, options: Options, device: int) -> Backend:
 
 def _torch(path: Path, options: Options, device: int) -> Backend:
     if options.precision == "int8":
-        raise UnavailableError("The torch backend has no INT8. Use tensorrt, or onnxruntime on the CPU.")
+        raise UnavailableError(
+            "The torch backend has no INT8. Use tensorrt, or onnxruntime on the CPU."
+        )
     gpu = cuda.open_device(device)
     from boxforge.runtime.backends.torch import open_on_torch
 

@@ -10,12 +10,12 @@ from boxforge.recipe import Placement, Size
 from boxforge.runtime.backends.base import Backend
 from boxforge.runtime.pictures import Frame
 from boxforge.runtime.preprocess import preprocess
-from boxforge.spec import IMAGES, THRESHOLD_INPUTS, VALID_SIZE, Spec, Thresholds
+from boxforge.spec import IMAGES, THRESHOLD_INPUTS, VALID_SIZE, Precision, Spec, Thresholds
 
 
 class HostBackend(Backend):
     device = "CPU"
-    precision = "fp32"
+    precision: Precision = "fp32"
 
     def __init__(self, spec: Spec, canvas: Size | None, batch: int) -> None:
         self.spec, self.canvas, self.batch = spec, canvas, batch

@@ -24,7 +24,9 @@ class SessionBackend(HostBackend):
 
     def infer(self) -> Outputs:
         try:
-            return Outputs(*self._session.run(None, {name: self.feeds[name] for name in self._inputs}))
+            return Outputs(
+                *self._session.run(None, {name: self.feeds[name] for name in self._inputs})
+            )
         except Exception as error:
             raise InferenceError(f"ONNX Runtime failed: {error}") from error
 
@@ -36,18 +38,22 @@ class SessionBackend(HostBackend):
 class OnnxRuntimeBackend(SessionBackend):
     name = "onnxruntime"
 
-    def __init__(self, path: Path, size: Size | None = None, batch: int = 1, int8: bool = False) -> None:
+    def __init__(
+        self, path: Path, size: Size | None = None, batch: int = 1, int8: bool = False
+    ) -> None:
         if int8:
             from boxforge.graph.int8.cpu import quantize_for_cpu
-            from boxforge.graph.int8.plan import Plan
+            from boxforge.graph.int8.plan import stored_plan
 
             model, spec = read_model(path)
-            quantize_for_cpu(model, Plan.stored_in(model))
+            quantize_for_cpu(model, stored_plan(model, "cpu"))
             session, self.precision = open_session(model), "int8"
         else:
             session = open_session(path)
             spec = Spec.from_metadata(session.get_modelmeta().custom_metadata_map, path)
-        super().__init__(session, spec, size and spec.recipe.canvas(size), spec.require_batch(batch))
+        super().__init__(
+            session, spec, size and spec.recipe.canvas(size), spec.require_batch(batch)
+        )
 
 
 def open_session(model: "Path | ir.Model", *, simulate: bool = False, spin: bool = True) -> Any:
@@ -67,4 +73,6 @@ def open_session(model: "Path | ir.Model", *, simulate: bool = False, spin: bool
     try:
         return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     except Exception as error:  # its exceptions have no common base class
-        raise unreadable_model(model if isinstance(model, Path) else "The lowered graph", error) from error
+        raise unreadable_model(
+            model if isinstance(model, Path) else "The lowered graph", error
+        ) from error

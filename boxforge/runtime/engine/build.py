@@ -24,6 +24,7 @@ from boxforge.spec import Precision
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[2]
+_FIRST_WITH_INT8 = 61
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def build_engine(
         raise OptionError(f"{source} is already an engine. Give the .onnx model.")
     path = None if output is None else output_path(output, ".engine")
     frames = check_frames(images)
-    gpu = gpu_to_build_on(sm, device)
+    gpu = gpu_to_build_on(sm, device, precision)
     built = _obtain(source, options, raw, gpu, sm, frames)
     if gpu and built.cached:
         try:
@@ -73,11 +74,11 @@ def build_engine(
     return replace(built, path=path or built.path)
 
 
-def gpu_to_build_on(sm: int | None, device: int) -> cuda.Device | None:
+def gpu_to_build_on(sm: int | None, device: int, precision: Precision) -> cuda.Device | None:
     """None if the build is for an absent GPU. Raises if that cannot be done."""
     tensorrt.load()
     if sm is None and (tensorrt.module_name() != tensorrt.RTX or device or cuda.has_gpu()):
-        return cuda.open_device(device)
+        return _able_to_run(precision, cuda.open_device(device))
     if tensorrt.module_name() != tensorrt.RTX:
         raise UnavailableError("Only TensorRT-RTX builds for a GPU that is absent. Drop --sm.")
     if sm is not None and sm not in _rtx_architectures():
@@ -96,7 +97,7 @@ def open_engine(path: Path, options: Options, device: int) -> Backend:
         gpu = cuda.open_device(device)
         engine.require_runs_on(gpu, path)
     else:
-        gpu = cuda.open_device(device)
+        gpu = _able_to_run(options.precision, cuda.open_device(device))
         engine = _obtain(path, options, False, gpu, None, ()).engine
     return open_on_tensorrt(engine.plan, engine.compiled, gpu)
 
@@ -139,6 +140,12 @@ def _obtain(
         agreement = check_engine(engine, model, gpu, frames) if gpu else None
         engine.write(path)
     return Built(path, engine, False, agreement)
+
+
+def _able_to_run(precision: Precision | None, gpu: cuda.Device) -> cuda.Device:
+    if precision == "int8" and gpu.sm < _FIRST_WITH_INT8:
+        raise UnavailableError(f"{gpu.name} (sm_{gpu.sm}) has no INT8 arithmetic. Use fp16.")
+    return gpu
 
 
 def _order(batch: int, gpu: cuda.Device | None, platform: Platform) -> builder.Order:

@@ -1,0 +1,146 @@
+"""INT8 accuracy beside ONNX Runtime's quantizer and NNCF: `python -m benchmarks.int8 DATA`.
+
+Each tool calibrates the same exported network on the same pictures of `coco-calib`, without labels,
+and is then scored on `coco-val` through the same preprocessing, decoding and NMS. A draw is 96 of
+the 128 pictures in a seeded order. NNCF's rows need `pip install nncf openvino`.
+"""
+
+import argparse
+import logging
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnxruntime import quantization
+
+from boxforge import Detector
+from boxforge.calib import calibrate
+from boxforge.calib.sample import gather
+from boxforge.export import export_model
+from boxforge.graph.int8.layers import last_layers, weighted_layers
+from boxforge.measure import evaluate
+from boxforge.runtime.backends.base import Outputs
+from boxforge.runtime.backends.onnxruntime import open_session
+from boxforge.runtime.model_file import read_model
+
+MODELS = ("yolov5n.pt", "yolo-fastest-1.1.weights", "yolo-fastest-1.1-xl.weights")
+
+
+def split(model, folder):
+    """The bare network as a file, which is what a peer quantises, and a session for the rest."""
+    whole, _ = read_model(model)
+    graph, layers = whole.graph, weighted_layers(whole.graph)
+    raws = [layer.output for layer in layers if layer in last_layers(graph, layers)]
+    for raw in raws:
+        raw.dtype = ir.DataType.FLOAT
+    network = ir.convenience.extract(graph, graph.inputs[:1], raws)
+    network.opset_imports.pop("boxforge")
+    ir.save(ir.Model(network, ir_version=whole.ir_version), folder / "network.onnx")
+    rest = ir.convenience.extract(graph, [*graph.inputs, *raws], graph.outputs)
+    used = [f for f in whole.functions.values() if f.name != "Int8Plan"]
+    tail = open_session(ir.Model(rest, ir_version=whole.ir_version, functions=used))
+    return folder / "network.onnx", [raw.name for raw in raws], tail
+
+
+def onnx_runtime_quantizer(network, tensors):
+    """Its documented settings for x86: Q/DQ, uint8 activations, 7-bit weights by channel."""
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = ({"images": tensor} for tensor in tensors)
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    quantized, kind = network.with_name("quantized.onnx"), quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        network, quantized, Reader(), per_channel=True, reduce_range=True, activation_type=kind
+    )
+    session = open_session(quantized)
+    return lambda images: session.run(None, {"images": images})
+
+
+def nncf_quantizer(network, tensors):
+    """As Ultralytics runs it: the mixed preset, on OpenVINO."""
+    import nncf
+    import openvino
+
+    source = openvino.Core().read_model(network)
+    source.reshape(tensors[0].shape)
+    preset = nncf.QuantizationPreset.MIXED
+    quantized = nncf.quantize(
+        source, nncf.Dataset(tensors), preset=preset, subset_size=len(tensors)
+    )
+    compiled = openvino.compile_model(quantized, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda images: compiled(images).to_tuple()
+
+
+def with_network(model, run, raw_names, tail):
+    """A detector whose network is a peer's."""
+    detector = Detector(model, backend="onnxruntime", size=read_model(model)[1].recipe.size)
+    backend = detector._backend
+
+    def infer():
+        raws = dict(zip(raw_names, run(backend.feeds["images"]), strict=True))
+        return Outputs(*tail.run(None, backend.feeds | raws))
+
+    backend.infer = infer
+    return detector
+
+
+def measure(source, data, folder, draws, peer_draws):
+    model = export_model(
+        data / "weights" / source, folder / "m.onnx", names=data / "weights/coco.names"
+    ).path
+    recipe, pictures = read_model(model)[1].recipe, sorted((data / "coco-calib").rglob("*.jpg"))
+    network, raw_names, tail = split(model, folder)
+    peers = {"ONNX Runtime's quantizer": onnx_runtime_quantizer}
+    peers |= {"NNCF": nncf_quantizer} if find_spec("nncf") else {}
+
+    def ap(detector):
+        return 100 * evaluate(detector, data / "coco-val", data / "coco-val/instances.json").ap
+
+    full, losses = ap(Detector(model, backend="onnxruntime", size=recipe.size)), {}
+    for draw in range(draws):
+        chosen = [pictures[index] for index in np.random.default_rng(draw).permutation(128)[:96]]
+        started = time.perf_counter()
+        result = calibrate(model, chosen, folder / "int8.onnx")
+        print(
+            f"{source}, draw {draw}: {time.perf_counter() - started:.0f} s, "
+            f"{result.fp32_ms / result.int8_ms:.2f}x on this CPU; {result.summary}",
+            flush=True,
+        )
+        for pattern, backend in [("tensorrt", "simulation"), ("cpu", "onnxruntime")]:
+            loss = full - ap(
+                Detector(result.path, backend=backend, precision="int8", size=recipe.size)
+            )
+            losses.setdefault(f"boxforge, {pattern}", []).append(loss)
+            losses.setdefault(f"  estimated, {pattern}", []).append(
+                result.patterns[pattern].loss.points * full / result.ap
+            )
+        if draw < peer_draws:
+            tensors = [
+                s.feeds(recipe)["images"]
+                for s in gather(chosen, recipe, recipe.size, folder).usable
+            ]
+            for name, quantize in peers.items():
+                detector = with_network(model, quantize(network, tensors), raw_names, tail)
+                losses.setdefault(name, []).append(full - ap(detector))
+    print(f"{source}: FP32 AP {full:.2f}; points lost, mean and by draw")
+    for name, values in losses.items():
+        print(f"  {name:26} {np.mean(values):6.2f}   {np.round(values, 2).tolist()}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument("--peer-draws", type=int, default=3)
+    given = parser.parse_args()
+    logging.disable(logging.WARNING)
+    for name in given.models:
+        with tempfile.TemporaryDirectory() as temporary:
+            measure(name, given.data, Path(temporary), given.draws, given.peer_draws)

@@ -1,0 +1,87 @@
+"""Everything that a plan is chosen from: rounded weights, and ranges by each method."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from boxforge.calib.equalise import equalise
+from boxforge.calib.observe import Histogram, Moments, find_extremes, tensors
+from boxforge.calib.ranges import choose_ranges, sharing_a_scale
+from boxforge.calib.rounding import round_weights
+from boxforge.calib.sample import Sample
+from boxforge.errors import ModelError
+from boxforge.graph.int8.cpu import integer_region, is_slower_in_int8, rounds_its_output
+from boxforge.graph.int8.layers import Layer, last_layers, weighted_layers
+from boxforge.graph.int8.plan import Pattern, Range, Weights
+from boxforge.progress import track
+from boxforge.recipe import Recipe
+from boxforge.spec import RangeMethod
+
+_DECODED = "its output is decoded, and would have to be rounded"
+_SLOWER = "with so few input channels it is slower in INT8"
+
+
+@dataclass(frozen=True)
+class Material:
+    layers: list[Layer]
+    """Every weighted layer, in order."""
+    work: dict[str, float]
+    """Each one's multiplications for a picture."""
+    weights: dict[str, Weights]
+    """For those that may run in INT8."""
+    ranges: dict[RangeMethod, dict[str, Range]]
+    groups: dict[str, set[str]]
+    """The tensors that must share each tensor's range."""
+    barred: dict[Pattern, dict[str, str]]
+    """The layers that stay in float whatever the budget, and why."""
+
+    def share(self, names: Sequence[str]) -> float:
+        return sum(self.work[name] for name in names) / sum(self.work.values())
+
+
+def prepare(
+    model: ir.Model, recipe: Recipe, samples: Sequence[Sample], methods: Sequence[RangeMethod]
+) -> Material:
+    """It equalises `model` in place, which leaves what it computes unchanged."""
+    graph = model.graph
+    layers = weighted_layers(graph)
+    last = last_layers(graph, layers)
+    # One scale cannot serve both boxes and scores, so nothing after the last layers is rounded.
+    decoded = {layer.name: _DECODED for layer in last if rounds_its_output(layer)}
+    slow = {layer.name: _SLOWER for layer in layers if is_slower_in_int8(layer)}
+    eligible = [layer for layer in layers if layer.name not in decoded]
+    if not eligible:
+        raise ModelError("The model has no layer that can run in INT8.")
+    _, made, read = integer_region(graph, eligible)
+    # With other layers left in float, a Relu may no longer be absorbed.
+    rounded = {layer.output for layer in eligible if rounds_its_output(layer)}
+    names = {str(value.name) for value in made | read | rounded}
+    watched = names | {str(value.name) for layer in layers for value in (layer.input, layer.output)}
+
+    extremes = find_extremes(tensors(model, watched, samples, recipe, "Finding ranges"))
+    if equalise(model, layers, extremes):
+        extremes = find_extremes(
+            tensors(model, watched, samples, recipe, "Finding them, equalised")
+        )
+    histograms = {name: Histogram(extremes[name]) for name in names}
+    moments = {layer: Moments(layer) for layer in eligible}
+    for arrays in tensors(model, names, samples, recipe, "Gathering statistics"):
+        for name, histogram in histograms.items():
+            histogram.add(arrays[name])
+        for layer, gathered in moments.items():
+            gathered.add(arrays[str(layer.input.name)])
+    return Material(
+        layers,
+        {
+            layer.name: extremes[str(layer.output.name)].size * layer.matrix.shape[1]
+            for layer in layers
+        },
+        {
+            layer.name: round_weights(layer, moments.pop(layer))
+            for layer in track(eligible, "Rounding weights")
+        },
+        {method: choose_ranges(graph, histograms, method) for method in methods},
+        sharing_a_scale(graph, names),
+        {"tensorrt": decoded, "cpu": decoded | slow},
+    )

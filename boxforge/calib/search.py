@@ -1,0 +1,124 @@
+"""Choose ranges, and the least work to leave in float, by their measured effect on detections."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from boxforge.calib.drift import Drift
+from boxforge.calib.estimate import from_drift
+from boxforge.calib.prepare import Material
+from boxforge.calib.sample import Sample
+from boxforge.errors import BudgetError
+from boxforge.graph.int8.plan import PATTERN_NAMES, Pattern, Plan
+from boxforge.progress import track
+
+log = logging.getLogger(__name__)
+
+LEAST_SHARE = 0.5
+"""With less of its work in INT8, a model gains nothing worth the name."""
+
+_HEADROOM = 0.92  # the search picks what suits its own pictures, and others do a little worse
+_RANKING_WORK = 2e12  # multiplications: half a minute on two cores
+_LEAST_UNITS, _REFINED_UNITS = 24, 12
+
+Unit = tuple[str, ...]
+"""Layers that are ranked together. One layer, unless the model is very large."""
+
+
+class Search:
+    """For one pattern. It starts with every layer in INT8, under the best method for ranges."""
+
+    def __init__(
+        self, material: Material, drift: Drift, pattern: Pattern, samples: Sequence[Sample]
+    ) -> None:
+        self._material, self._drift, self._pattern, self._samples = (
+            material,
+            drift,
+            pattern,
+            samples,
+        )
+        self._name = PATTERN_NAMES[pattern]
+        self.barred = material.barred[pattern]
+        names = [name for name in material.weights if name not in self.barred]
+        runs = _RANKING_WORK / sum(material.work.values())
+        pictures = int(np.clip(runs / max(len(names), 1), 4, 16))
+        units = min(max(int(runs / pictures), _LEAST_UNITS), len(names))
+        self._units: list[Unit] = [
+            tuple(part.tolist()) for part in np.array_split(names, max(units, 1))
+        ]
+        # Pictures in which the model finds most tell the most.
+        busiest = [samples[index] for index in np.argsort(-drift.evidence(samples), kind="stable")]
+        self._few, some = busiest[: 2 * pictures : 2], busiest[: 4 * pictures : 2]
+
+        plans = {
+            method: Plan(material.weights, ranges).only(names)
+            for method, ranges in material.ranges.items()
+        }
+        methods = track(list(plans), f"Choosing ranges for {self._name}")
+        self.method = min(methods, key=lambda method: drift.overall(plans[method], pattern, some))
+        self.plan = plans[self.method]
+        self.sensitivities: dict[Unit, float] = {}
+        """The drift when a unit alone is INT8. Empty if every layer can be."""
+
+    @property
+    def share(self) -> float:
+        return self._material.share(list(self.plan.layers))
+
+    def meet(self, budget: float, ap: float) -> None:
+        if self.share >= LEAST_SHARE and self._bound(ap) > budget:
+            units = track(self._units, f"Ranking layers for {self._name}")
+            self.sensitivities = {unit: self._alone(self.plan, unit) for unit in units}
+            self._refine_ranges()
+            self._leave_in_float(budget, ap)
+        if self.share < LEAST_SHARE:
+            raise BudgetError(
+                f"To lose at most {budget:g} points on {self._name}, the model would keep over {1 - LEAST_SHARE:.0%} "
+                "of its work in float, and INT8 would gain nothing. Nothing was written. "
+                "Use fp16, or raise --max-drop."
+            )
+
+    def _refine_ranges(self) -> None:
+        """Around the most sensitive layers, try each method on its own."""
+        material = self._material
+        worst = sorted(self._units, key=lambda unit: -self.sensitivities[unit])[:_REFINED_UNITS]
+        for unit in track(worst, f"Refining ranges for {self._name}"):
+            layers = [layer for layer in material.layers if layer.name in unit]
+            ends = [layer.input for layer in layers]
+            ends += [layer.output for layer in layers if self._pattern == "cpu"]
+            names = set[str]().union(*(material.groups.get(str(value.name), ()) for value in ends))
+            # Every layer that reads these tensors has a say.
+            readers = {layer.name for layer in material.layers if layer.input.name in names}
+            judged = [name for name in self.plan.layers if name in readers or name in unit]
+            plans = [self.plan]
+            for ranges in material.ranges.values():
+                changed = {**self.plan.ranges, **{name: ranges[name] for name in names}}
+                if all(changed != plan.ranges for plan in plans):
+                    plans.append(replace(self.plan, ranges=changed))
+            best = min(plans, key=lambda plan: self._alone(plan, judged))
+            if best is not self.plan:
+                self.plan, self.sensitivities[unit] = best, self._alone(best, unit)
+
+    def _leave_in_float(self, budget: float, ap: float) -> None:
+        """Drifts add up, so the most drift for the least work goes first, and few trials are needed."""
+        drifts = self.sensitivities
+        remaining = sorted(drifts, key=lambda unit: drifts[unit] / self._material.share(unit))
+        while self.share >= LEAST_SHARE and (bound := self._bound(ap)) > budget:
+            # Stop a little short of the prediction, and let the next trial say if more must go.
+            allowed = sum(map(drifts.__getitem__, remaining)) * min(budget / bound * 1.03, 0.97)
+            while remaining and sum(map(drifts.__getitem__, remaining)) >= allowed:
+                remaining.pop()
+            kept = {name for unit in remaining for name in unit}
+            self.plan = self.plan.only(name for name in self.plan.layers if name in kept)
+
+    def _alone(self, plan: Plan, layers: Sequence[str]) -> float:
+        return self._drift.overall(plan.only(layers), self._pattern, self._few)
+
+    def _bound(self, ap: float) -> float:
+        drifts = self._drift.measure(self.plan, self._pattern, self._samples)
+        loss = from_drift(drifts, self._drift.evidence(self._samples), ap)
+        log.info(
+            "With %.0f%% of the work in INT8, %s would lose %s", self.share * 100, self._name, loss
+        )
+        return loss.high / _HEADROOM
