@@ -14,6 +14,8 @@ METADATA_KEY = "boxforge"
 MAX_DETECTIONS = 100_000
 
 Precision = Literal["fp32", "fp16", "int8"]
+Pattern = Literal["tensorrt", "cpu"]
+"""The Q/DQ patterns that an INT8 plan becomes."""
 RangeMethod = Literal["minmax", "percentile", "entropy", "mse"]
 Architecture = Literal["yolov1", "fast-yolo", "yolov2", "yolov3", "yolov3-tiny"]
 

@@ -100,10 +100,19 @@ def yolov5n(folder):
     return export_model(data_file("weights/yolov5n.pt"), folder / "yolov5n.onnx").path
 
 
+def _trained_darknet(name, folder):
+    weights, names = data_file(f"weights/{name}.weights"), data_file("weights/coco.names")
+    return export_model(weights, folder / f"{name}.onnx", names=names).path
+
+
 @pytest.fixture(scope="session")
 def yolo_fastest(folder):
-    weights, names = data_file("weights/yolo-fastest-1.1.weights"), data_file("weights/coco.names")
-    return export_model(weights, folder / "yolo-fastest.onnx", names=names).path
+    return _trained_darknet("yolo-fastest-1.1", folder)
+
+
+@pytest.fixture(scope="session")
+def yolo_fastest_xl(folder):
+    return _trained_darknet("yolo-fastest-1.1-xl", folder)
 
 
 @pytest.fixture(scope="session")

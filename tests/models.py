@@ -2,6 +2,7 @@
 
 import struct
 
+import cv2
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from boxforge.export.darknet.seeding import seed_weights
 from boxforge.graph.operators import IR_VERSION, OPSET, attach_functions
 from boxforge.graph.tail import end_with_nms
 from boxforge.recipe import Recipe, Size
+from boxforge.runtime.check import probe
 from boxforge.spec import Spec, Thresholds
 from tests.outside import missing
 
@@ -189,3 +191,11 @@ def spotted(*spots, scale=1):
     for row, column, class_id, level in spots:
         cells[row, column, 2 - class_id] = level
     return cells.repeat(8 * scale, axis=0).repeat(8 * scale, axis=1)
+
+
+def write_probes(folder, count, height=96):
+    """Generated pictures, each of its own size."""
+    folder.mkdir(exist_ok=True)
+    for index in range(count):
+        cv2.imwrite(str(folder / f"{index}.png"), probe(Size(height, height * 4 // 3 + index)))
+    return folder

@@ -14,8 +14,8 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 HEADER = """\
-| Model | Weights | Export | Peak memory | Same boxes as | FP16 engine | FP16 boxes in tolerance |
-|---|--:|--:|--:|---|--:|--:|
+| Model | Weights | Export | Peak memory | Same boxes as | FP16 engine | FP16 check | INT8 engine |
+|---|--:|--:|--:|---|--:|--:|--:|
 """
 
 
@@ -53,7 +53,10 @@ def prove(name, source, options, model):
         emulator.install(pytest.MonkeyPatch())
     built, agreement = zoo.run_on_device(model)
     share = min(each.matched / each.compared for each in (built.agreement, agreement))
-    return f"{oracle} | {len(built.engine.plan) / 1e6:.0f} MB | {share:.0%}"
+    half, int8 = (
+        len(b.engine.plan) / 1e6 for b in (built, zoo.build_in_int8(model, model.parent)[1])
+    )
+    return f"{oracle} | {half:.0f} MB | {share:.0%} | {int8:.0f} MB"
 
 
 def row(name):

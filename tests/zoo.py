@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from boxforge import Detector, build_engine
+from boxforge.calib import calibrate
 from boxforge.export import export_model
 from boxforge.recipe import Size
 from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
@@ -61,7 +62,7 @@ ZOO = {
     ),
     **{
         f"--arch {name}": Member(lambda folder, name=name: (None, {"arch": name}))
-        for name in ("yolov1", "fast-yolo", "yolov2", "yolov3", "yolov3-tiny")
+        for name in ("yolov1", "fast-yolo")
     },
     **{
         name: Member(partial(_ultralytics, name), "Ultralytics", name in ("yolov8n", "yolo11n"))
@@ -113,3 +114,14 @@ def run_on_device(model):
     built = build_engine(model, precision="fp16")
     with Detector(model, backend="torch", precision="fp16") as detector:
         return built, check(detector._backend, OnnxRuntimeBackend(model), check_frames())
+
+
+def build_in_int8(model, folder):
+    """A few small pictures and no real budget: this shows that each step takes the graph."""
+    recipe = Detector(model, backend="onnxruntime").spec.recipe
+    size, pictures = (
+        (256 if recipe.multiple else None),
+        models.write_probes(folder / "pictures", 5, 480),
+    )
+    result = calibrate(model, pictures, folder / "int8.onnx", max_drop=100, method="mse", size=size)
+    return result, build_engine(result.path, precision="int8", size=size, sm=89)

@@ -16,19 +16,19 @@ from boxforge.calib.estimate import ASSUMED_AP, SHARE_LOST_PER_DRIFT, Verdict, f
 from boxforge.calib.prepare import Material, prepare
 from boxforge.calib.ranges import METHODS
 from boxforge.calib.report import write_report
-from boxforge.calib.result import Calibrated, LayerResult, PatternResult
+from boxforge.calib.result import Calibrated, LayerResult, PatternResult, Speed
 from boxforge.calib.sample import gather
 from boxforge.calib.search import Search
 from boxforge.errors import BudgetError, OptionError, PictureError
 from boxforge.files import StrPath, output_path, replacing
-from boxforge.graph.int8.plan import PATTERNS, store_plans
+from boxforge.graph.int8.plan import PATTERN_NAMES, store_plans
 from boxforge.measure.labels import read_labels
 from boxforge.measure.latency import race
 from boxforge.measure.precision import coco_precision
 from boxforge.recipe import SizeLike, require_choice
 from boxforge.runtime.detector import Detector
 from boxforge.runtime.model_file import is_engine, read_model
-from boxforge.spec import RangeMethod
+from boxforge.spec import Pattern, RangeMethod
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ def calibrate(
     labels: StrPath | None = None,
     max_drop: float = 0.5,
     ap: float | None = None,
+    target: Pattern | None = None,
     method: RangeMethod | Literal["auto"] = "auto",
     size: SizeLike | None = None,
     report: StrPath | None = None,
@@ -53,21 +54,23 @@ def calibrate(
     `images` is a folder of pictures or a video. The plan keeps in float the least work with which
     the model loses at most `max_drop` points of AP. Without `labels` that loss is estimated, as a
     share of the model's AP: give `ap`, in points, if you know it. If the budget cannot be met,
-    BudgetError is raised and no model is written.
+    BudgetError is raised and no model is written. `target` plans for TensorRT or the CPU alone.
     """
     source = Path(model)
     if is_engine(source):
         raise OptionError(f"{source} is an engine. Calibrate the .onnx model, then build again.")
-    target = output_path(output or source, ".onnx")
+    path = output_path(output or source, ".onnx")
     if not 0 < max_drop <= 100 or not (ap is None or 1 < ap <= 100):
         raise OptionError("max_drop and ap are in points of AP, up to 100: such as 0.5 and 37.4.")
+    if target is not None:
+        require_choice("target", target, Pattern)
     if method != "auto":
         require_choice("method", method, RangeMethod)
     graph, spec = read_model(source)
     canvas = None if size is None else spec.recipe.canvas(size)
     labelled = read_labels(labels, images, spec.names) if labels else []
 
-    with tempfile.TemporaryDirectory(prefix="boxforge-") as folder, replacing(target) as draft:
+    with tempfile.TemporaryDirectory(prefix="boxforge-") as folder, replacing(path) as draft:
         pictures = gather(
             [each.path for each in labelled] or images, spec.recipe, canvas, Path(folder)
         )
@@ -93,7 +96,10 @@ def calibrate(
                 "The model finds next to nothing in these pictures, so they cannot show what INT8 "
                 "would lose. Give pictures of the objects that it detects."
             )
-        searches = {pattern: Search(material, drift, pattern, searched) for pattern in PATTERNS}
+        searches = {
+            pattern: Search(material, drift, pattern, searched)
+            for pattern in ([target] if target else PATTERN_NAMES)
+        }
         for search in searches.values():
             search.meet(max_drop, ap)
         store_plans(graph, {pattern: search.plan for pattern, search in searches.items()})
@@ -119,7 +125,7 @@ def calibrate(
                 judge.agreement(int8, fp32, held_out),
             )
         result = Calibrated(
-            target,
+            path,
             min((each.loss.verdict(max_drop) for each in patterns.values()), key=_VERDICTS.index),
             max_drop,
             ap,
@@ -128,7 +134,7 @@ def calibrate(
             len(searched),
             len(unseen or held_out),
             pictures.skipped,
-            *race([fp32, int8], frames),
+            Speed(*race([fp32, int8], frames)) if "cpu" in searches else None,
         )
         if report:
             write_report(
@@ -136,7 +142,8 @@ def calibrate(
             )
         if result.verdict == "missed":
             raise BudgetError(
-                f"On pictures that the search did not use, the plan misses its budget ({result.summary}). "
+                "On pictures that the search did not use, the plan misses its budget "
+                f"({result.summary}). "
                 "Nothing was written. Give more pictures, use fp16, or raise --max-drop."
             )
         graph.metadata_props.update(replace(spec, int8=result.summary).to_metadata())

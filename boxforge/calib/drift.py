@@ -14,14 +14,14 @@ from boxforge.calib.observe import Array
 from boxforge.calib.sample import Sample
 from boxforge.graph.edit import tidy
 from boxforge.graph.int8.cpu import quantize_for_cpu
-from boxforge.graph.int8.plan import Pattern, Plan
+from boxforge.graph.int8.plan import Plan
 from boxforge.graph.int8.tensorrt import quantize_for_tensorrt
 from boxforge.graph.operators import SHORTLIST
 from boxforge.graph.tail import nms_node
 from boxforge.overlap import iou
 from boxforge.progress import track
 from boxforge.runtime.backends.onnxruntime import open_session
-from boxforge.spec import Spec
+from boxforge.spec import Pattern, Spec
 
 _FLOOR, _MOST_CANDIDATES = 0.01, 1000
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from boxforge.calib.estimate import Loss, jackknife
 from boxforge.calib.sample import Sample
 from boxforge.errors import CheckError
-from boxforge.graph.int8.plan import Pattern
 from boxforge.measure import Comparison, compare
 from boxforge.measure.accuracy import find_scenes, match_classes, validation_thresholds
 from boxforge.measure.labels import Labelled
@@ -16,6 +15,7 @@ from boxforge.measure.precision import Scene, coco_precision
 from boxforge.progress import track
 from boxforge.recipe import Size
 from boxforge.runtime.detector import Detector
+from boxforge.spec import Pattern
 
 
 def detectors(model: Path, pattern: Pattern, size: Size | None) -> tuple[Detector, Detector]:

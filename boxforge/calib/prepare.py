@@ -13,10 +13,10 @@ from boxforge.calib.sample import Sample
 from boxforge.errors import ModelError
 from boxforge.graph.int8.cpu import integer_region, is_slower_in_int8, rounds_its_output
 from boxforge.graph.int8.layers import Layer, last_layers, weighted_layers
-from boxforge.graph.int8.plan import Pattern, Range, Weights
+from boxforge.graph.int8.plan import Range, Weights
 from boxforge.progress import track
 from boxforge.recipe import Recipe
-from boxforge.spec import RangeMethod
+from boxforge.spec import Pattern, RangeMethod
 
 _DECODED = "its output is decoded, and would have to be rounded"
 _SLOWER = "with so few input channels it is slower in INT8"

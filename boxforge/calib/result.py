@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.calib.estimate import Loss, Verdict
-from boxforge.graph.int8.plan import PATTERN_NAMES, Pattern
+from boxforge.graph.int8.plan import PATTERN_NAMES
 from boxforge.measure import Comparison
-from boxforge.spec import RangeMethod
+from boxforge.spec import Pattern, RangeMethod
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,14 @@ class PatternResult:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """From frame to boxes, on this machine's CPU."""
+
+    fp32_ms: float
+    int8_ms: float
+
+
+@dataclass(frozen=True)
 class Calibrated:
     path: Path
     verdict: Verdict
@@ -48,9 +56,8 @@ class Calibrated:
     searched: int
     held_out: int
     skipped: int
-    fp32_ms: float
-    int8_ms: float
-    """From frame to boxes, on this machine's CPU."""
+    speed: Speed | None
+    """None without a plan for the CPU."""
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "path": str(self.path)}
@@ -58,7 +65,8 @@ class Calibrated:
     @property
     def summary(self) -> str:
         parts = (
-            f"{found.share:.0%} of the work on {PATTERN_NAMES[pattern]}, losing {found.loss.points:.2f} points"
+            f"{found.share:.0%} of the work on {PATTERN_NAMES[pattern]}, "
+            f"losing {found.loss.points:.2f} points"
             for pattern, found in self.patterns.items()
         )
         how = "measured" if self.labelled else f"estimated for an AP of {self.ap:g}"

@@ -10,14 +10,15 @@ from boxforge.calib.drift import Drift
 from boxforge.calib.estimate import from_drift
 from boxforge.calib.prepare import Material
 from boxforge.calib.sample import Sample
-from boxforge.errors import BudgetError
-from boxforge.graph.int8.plan import PATTERN_NAMES, Pattern, Plan
+from boxforge.errors import BudgetError, ModelError
+from boxforge.graph.int8.plan import PATTERN_NAMES, Plan
 from boxforge.progress import track
+from boxforge.spec import Pattern
 
 log = logging.getLogger(__name__)
 
 LEAST_SHARE = 0.5
-"""With less of its work in INT8, a model gains nothing worth the name."""
+"""Of the work that could be INT8. With less, a model gains nothing worth the name."""
 
 _HEADROOM = 0.92  # the search picks what suits its own pictures, and others do a little worse
 _RANKING_WORK = 2e12  # multiplications: half a minute on two cores
@@ -42,12 +43,13 @@ class Search:
         self._name = PATTERN_NAMES[pattern]
         self.barred = material.barred[pattern]
         names = [name for name in material.weights if name not in self.barred]
+        if not names:
+            raise ModelError(f"The model has no layer that would gain from INT8 on {self._name}.")
+        self._least = LEAST_SHARE * material.share(names)
         runs = _RANKING_WORK / sum(material.work.values())
-        pictures = int(np.clip(runs / max(len(names), 1), 4, 16))
+        pictures = int(np.clip(runs / len(names), 4, 16))
         units = min(max(int(runs / pictures), _LEAST_UNITS), len(names))
-        self._units: list[Unit] = [
-            tuple(part.tolist()) for part in np.array_split(names, max(units, 1))
-        ]
+        self._units: list[Unit] = [tuple(part.tolist()) for part in np.array_split(names, units)]
         # Pictures in which the model finds most tell the most.
         busiest = [samples[index] for index in np.argsort(-drift.evidence(samples), kind="stable")]
         self._few, some = busiest[: 2 * pictures : 2], busiest[: 4 * pictures : 2]
@@ -67,16 +69,16 @@ class Search:
         return self._material.share(list(self.plan.layers))
 
     def meet(self, budget: float, ap: float) -> None:
-        if self.share >= LEAST_SHARE and self._bound(ap) > budget:
+        if self._bound(ap) > budget:
             units = track(self._units, f"Ranking layers for {self._name}")
             self.sensitivities = {unit: self._alone(self.plan, unit) for unit in units}
             self._refine_ranges()
             self._leave_in_float(budget, ap)
-        if self.share < LEAST_SHARE:
+        if self.share < self._least:
             raise BudgetError(
-                f"To lose at most {budget:g} points on {self._name}, the model would keep over {1 - LEAST_SHARE:.0%} "
-                "of its work in float, and INT8 would gain nothing. Nothing was written. "
-                "Use fp16, or raise --max-drop."
+                f"To lose at most {budget:g} points on {self._name}, the model would keep most of "
+                "its work in float, and INT8 would gain nothing. Nothing was written. Raise "
+                "--max-drop, stay with float, or name the other --target."
             )
 
     def _refine_ranges(self) -> None:
@@ -101,10 +103,10 @@ class Search:
                 self.plan, self.sensitivities[unit] = best, self._alone(best, unit)
 
     def _leave_in_float(self, budget: float, ap: float) -> None:
-        """Drifts add up, so the most drift for the least work goes first, and few trials are needed."""
+        """The most drift for the least work goes first. Drifts add up, so few trials are needed."""
         drifts = self.sensitivities
         remaining = sorted(drifts, key=lambda unit: drifts[unit] / self._material.share(unit))
-        while self.share >= LEAST_SHARE and (bound := self._bound(ap)) > budget:
+        while self.share >= self._least and (bound := self._bound(ap)) > budget:
             # Stop a little short of the prediction, and let the next trial say if more must go.
             allowed = sum(map(drifts.__getitem__, remaining)) * min(budget / bound * 1.03, 0.97)
             while remaining and sum(map(drifts.__getitem__, remaining)) >= allowed:

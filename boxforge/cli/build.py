@@ -104,7 +104,9 @@ def build(
 
             print_calibration(
                 "Calibrated",
-                calibrate(model, images, temporary, max_drop=max_drop, ap=ap, size=size),
+                calibrate(
+                    model, images, temporary, max_drop=max_drop, ap=ap, target="tensorrt", size=size
+                ),
             )
             print()
             model = temporary

@@ -1,3 +1,4 @@
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -6,7 +7,7 @@ import typer
 from boxforge.cli import options
 from boxforge.cli.evaluate import comparison_facts
 from boxforge.cli.output import print_facts, print_json, print_table, speed_ratio
-from boxforge.spec import RangeMethod
+from boxforge.spec import Pattern, RangeMethod
 
 if TYPE_CHECKING:
     from boxforge.calib import Calibrated
@@ -25,6 +26,9 @@ def calibrate(
     labels: options.Labels = None,
     max_drop: options.MaxDrop = 0.5,
     ap: options.KnownAp = None,
+    target: Annotated[
+        Pattern | None, typer.Option(help="Plan for this alone. Default: both.")
+    ] = None,
     method: Annotated[
         Literal["auto", RangeMethod],
         typer.Option(help="How ranges are chosen. auto measures each."),
@@ -46,6 +50,7 @@ def calibrate(
         labels=labels,
         max_drop=max_drop,
         ap=ap,
+        target=target,
         method=method,
         size=size,
         report=report,
@@ -63,10 +68,11 @@ def print_calibration(title: str, result: "Calibrated") -> None:
         title,
         {
             "verdict": verdict + ": more pictures would tell" * (result.verdict == "inconclusive"),
-            "pictures": f"{result.searched} searched, {result.held_out} held out for the verdict, {result.skipped} skipped",
+            "pictures": f"{result.searched} searched, "
+            f"{result.held_out} held out for the verdict, {result.skipped} skipped",
             "FP32 AP": f"{result.ap:.1f} points, {known}",
-            "this CPU": speed_ratio("FP32", result.fp32_ms, result.int8_ms),
-        },
+        }
+        | ({"this CPU": speed_ratio("FP32", *astuple(result.speed))} if result.speed else {}),
     )
     for pattern, found in result.patterns.items():
         rows = [
@@ -76,7 +82,8 @@ def print_calibration(title: str, result: "Calibrated") -> None:
         ]
         facts: dict[str, object] = {
             "measured loss" if result.labelled else "estimated loss": found.loss,
-            "in INT8": f"{len(found.layers) - len(rows)} of {len(found.layers)} layers, {found.share:.1%} of the work",
+            "in INT8": f"{len(found.layers) - len(rows)} of {len(found.layers)} layers, "
+            f"{found.share:.1%} of the work",
             "ranges": found.method,
         }
         print()

@@ -92,10 +92,12 @@ def comparison_facts(comparison: "Comparison") -> dict[str, object]:
         "agreement": f"AP {points(comparison.ap)}, AP50 {points(comparison.ap50)} on "
         f"{comparison.pictures} pictures, with the reference as truth",
         **{
-            f"boxes above {tally.score:g}": f"{tally.kept} kept, {tally.lost} lost, {tally.gained} gained"
+            f"boxes above {tally.score:g}": f"{tally.kept} kept, "
+            f"{tally.lost} lost, {tally.gained} gained"
             for tally in comparison.tallies
         },
-        "score drift": f"{comparison.score_drift:+.4f} on average, {comparison.score_drift_size:.4f} in size",
+        "score drift": f"{comparison.score_drift:+.4f} on average, "
+        f"{comparison.score_drift_size:.4f} in size",
         "overlap": f"IoU {comparison.mean_iou:.3f} on average",
     }
 
@@ -108,12 +110,15 @@ def _print_accuracy(title: str, accuracy: "Accuracy", per_class: bool) -> None:
     print_facts(
         title,
         {
-            "labels": f"{accuracy.objects} objects of {len(accuracy.by_class)} classes in {accuracy.pictures} pictures",
+            "labels": f"{accuracy.objects} objects of {len(accuracy.by_class)} classes in "
+            f"{accuracy.pictures} pictures",
             "thresholds": accuracy.thresholds,
-            "COCO AP": f"{points(accuracy.ap)}  (AP50 {points(accuracy.ap50)}, AP75 {points(accuracy.ap75)})",
+            "COCO AP": f"{points(accuracy.ap)}  "
+            f"(AP50 {points(accuracy.ap50)}, AP75 {points(accuracy.ap75)})",
             "by size": f"small {points(accuracy.ap_small)}, medium {points(accuracy.ap_medium)}, "
             f"large {points(accuracy.ap_large)}",
-            "VOC mAP": f"{points(accuracy.voc_map_11_point)} 11-point, {points(accuracy.voc_map_all_point)} all-point",
+            "VOC mAP": f"{points(accuracy.voc_map_11_point)} 11-point, "
+            f"{points(accuracy.voc_map_all_point)} all-point",
         },
     )
     if per_class:

@@ -113,7 +113,8 @@ def match_classes(
         label.name in class_ids and not label.ignored for each in labelled for label in each.labels
     ):
         raise LabelError(
-            f"The labels ({', '.join(list(found)[:4])}, ...) and the model ({', '.join(names[:4])}, ...) "
+            f"The labels ({', '.join(list(found)[:4])}, ...) "
+            f"and the model ({', '.join(names[:4])}, ...) "
             "have no class in common. Export with --names, or map them with --rename LABEL=MODEL."
         )
     if unknown:

@@ -91,7 +91,7 @@ def voc_precision(scenes: Sequence[Scene]) -> dict[int, tuple[float, float]]:
 
 
 def _mark(scene: Scene) -> NDArray[np.float64]:
-    """Class, score and whether it is a hit, for each detection that does not meet an ignored box."""
+    """Class, score and whether it is a hit, for each detection that meets no ignored box."""
     found, hits, counts = scene.found, np.zeros(len(scene.found)), np.ones(len(scene.found), bool)
     if len(scene.boxes):
         overlaps = iou(found.boxes[:, None], scene.boxes) * (

@@ -24,3 +24,13 @@ def test_it_builds_in_fp16_and_passes_through_both_gpu_backends(exported):
     built, on_torch = zoo.run_on_device(exported[-1])
     assert b"BoxforgeNMS" in built.engine.plan
     assert min(built.agreement.matched, on_torch.matched) >= 100
+
+
+@pytest.mark.usefixtures("_tensorrt")
+def test_it_calibrates_and_builds_in_int8(exported, tmp_path):
+    result, built = zoo.build_in_int8(exported[-1], tmp_path)
+    assert built.engine.compiled.precision == "int8"
+    for found in result.patterns.values():
+        assert found.share > 0.7
+        assert 0 < found.loss.points < 0.5 * result.ap
+    shutil.rmtree(tmp_path)

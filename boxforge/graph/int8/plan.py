@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from boxforge.errors import ModelError
 from boxforge.graph.operators import DOMAIN, OPSET
+from boxforge.spec import Pattern
 
-Pattern = Literal["tensorrt", "cpu"]
-PATTERNS: tuple[Pattern, ...] = get_args(Pattern)
 PATTERN_NAMES: dict[Pattern, str] = {"tensorrt": "TensorRT", "cpu": "the CPU"}
 
 # A function that nothing calls: it can hold tensors, and runtimes pass over it in silence.
@@ -71,15 +70,14 @@ def store_plans(model: ir.Model, plans: Mapping[Pattern, Plan]) -> None:
 
 
 def stored_plan(model: ir.Model, pattern: Pattern) -> Plan:
-    if _HOLDER not in model.functions:
+    nodes = model.functions.get(_HOLDER, ())
+    arrays = {node.outputs[0].name: node.attributes["value"].as_tensor().numpy() for node in nodes}
+    chosen = json.loads(arrays[_CHOICES].tobytes()).get(pattern) if arrays else None
+    if chosen is None:
         raise ModelError(
-            "The model has no INT8 plan. Make one: boxforge calibrate MODEL --images DIR"
+            f"The model has no INT8 plan for {PATTERN_NAMES[pattern]}. "
+            "Make one: boxforge calibrate MODEL --images DIR"
         )
-    arrays = {
-        node.outputs[0].name: node.attributes["value"].as_tensor().numpy()
-        for node in model.functions[_HOLDER]
-    }
-    chosen = json.loads(arrays[_CHOICES].tobytes())[pattern]
     return Plan(
         {
             name: Weights._make(arrays[f"{name}:{field}"] for field in Weights._fields)

@@ -37,9 +37,9 @@ class Labelled:
             inside = all(-OVERSHOOT <= share <= 1 + OVERSHOOT for share in shares)
             if not inside or shares[0] > shares[2] or shares[1] > shares[3]:
                 raise LabelError(
-                    f"{label.origin}: the box {[round(edge, 3) for edge in label.box]} is reversed, "
-                    f"or lies outside {self.path.name}, which is {width} wide and {height} high when "
-                    "upright. Was it labelled at another size or rotation?"
+                    f"{label.origin}: the box {[round(edge, 3) for edge in label.box]} is "
+                    f"reversed, or lies outside {self.path.name}, which is {width} wide and "
+                    f"{height} high when upright. Was it labelled at another size or rotation?"
                 )
             clipped += not all(-1e-4 <= share <= 1 + 1e-4 for share in shares)
             box = tuple(
@@ -50,7 +50,7 @@ class Labelled:
 
 
 class Pictures:
-    """Pictures by the name that a label gives: a path below their folder, or a name that is unique."""
+    """Pictures by the name that a label gives."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths

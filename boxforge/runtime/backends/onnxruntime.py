@@ -57,7 +57,7 @@ class OnnxRuntimeBackend(SessionBackend):
 
 
 def open_session(model: "Path | ir.Model", *, simulate: bool = False, spin: bool = True) -> Any:
-    """`simulate` runs Q/DQ as written, in float. Without `spin`, idle threads give up their cores."""
+    """`simulate` runs Q/DQ as written, in float. Without `spin`, idle threads sleep."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors reach us as exceptions
     options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
