@@ -7,6 +7,7 @@ the 128 pictures in a seeded order. NNCF's rows need `pip install nncf openvino`
 
 import argparse
 import logging
+import os
 import tempfile
 import time
 from importlib.util import find_spec
@@ -64,6 +65,7 @@ def onnx_runtime_quantizer(network, tensors):
 
 def nncf_quantizer(network, tensors):
     """As Ultralytics runs it: the mixed preset, on OpenVINO."""
+    os.environ["NNCF_CI"] = os.environ["CI"] = "true"  # keeps both libraries' telemetry off
     import nncf
     import openvino
 

@@ -32,12 +32,11 @@ def write_source(name, folder):
 
 
 def export(source, options, folder):
-    started = time.perf_counter()
     from tests import zoo
 
     model = zoo.export(source, options, folder)
     peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return model, time.perf_counter() - started, int(peak[1]) * 1024
+    return model, time.process_time(), int(peak[1]) * 1024
 
 
 def prove(name, source, options, model):

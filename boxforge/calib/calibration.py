@@ -2,38 +2,34 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import onnx_ir as ir
 
-from boxforge.calib import judge
 from boxforge.calib.drift import Drift
-from boxforge.calib.estimate import ASSUMED_AP, SHARE_LOST_PER_DRIFT, Verdict, from_drift
-from boxforge.calib.prepare import Material, prepare
+from boxforge.calib.estimate import ASSUMED_AP, Verdict
+from boxforge.calib.judge import Judge, labelled_ap
+from boxforge.calib.prepare import prepare
 from boxforge.calib.ranges import METHODS
 from boxforge.calib.report import write_report
-from boxforge.calib.result import Calibrated, LayerResult, PatternResult, Speed
+from boxforge.calib.result import Calibrated
 from boxforge.calib.sample import gather
 from boxforge.calib.search import Search
-from boxforge.errors import BudgetError, OptionError, PictureError
+from boxforge.errors import BudgetError, OptionError
 from boxforge.files import StrPath, output_path, replacing
 from boxforge.graph.int8.plan import PATTERN_NAMES, store_plans
 from boxforge.measure.labels import read_labels
-from boxforge.measure.latency import race
-from boxforge.measure.precision import coco_precision
 from boxforge.recipe import SizeLike, require_choice
-from boxforge.runtime.detector import Detector
 from boxforge.runtime.model_file import is_engine, read_model
 from boxforge.spec import Pattern, RangeMethod
 
 log = logging.getLogger(__name__)
 
 MOST_LABELLED = 2000
-_VERDICTS: tuple[Verdict, ...] = ("missed", "inconclusive", "met")
+_WORST_FIRST: tuple[Verdict, ...] = ("missed", "inconclusive", "met")
 
 
 def calibrate(
@@ -42,6 +38,7 @@ def calibrate(
     output: StrPath | None = None,
     *,
     labels: StrPath | None = None,
+    rename: Mapping[str, str] | None = None,
     max_drop: float = 0.5,
     ap: float | None = None,
     target: Pattern | None = None,
@@ -68,106 +65,50 @@ def calibrate(
         require_choice("method", method, RangeMethod)
     graph, spec = read_model(source)
     canvas = None if size is None else spec.recipe.canvas(size)
-    labelled = read_labels(labels, images, spec.names) if labels else []
+    labelled = read_labels(labels, images, spec.names, rename) if labels else []
+    if report:
+        Path(report).mkdir(parents=True, exist_ok=True)
+    if target and spec.int8:
+        log.warning(
+            "The model's earlier INT8 plans give way to one for %s alone.", PATTERN_NAMES[target]
+        )
 
     with tempfile.TemporaryDirectory(prefix="boxforge-") as folder, replacing(path) as draft:
-        pictures = gather(
-            [each.path for each in labelled] or images, spec.recipe, canvas, Path(folder)
-        )
+        pictures = gather([e.path for e in labelled] or images, spec.recipe, canvas, Path(folder))
         searched, held_out = pictures.split()
         used = {sample.name for sample in searched}
-        if labelled and ap is None:
-            with Detector(source, backend="onnxruntime", size=canvas) as fp32:
-                ap = (
-                    100
-                    * coco_precision(
-                        judge.scenes(fp32, [e for e in labelled if str(e.path) in used])
-                    ).ap
-                )
+        seen = [each for each in labelled if str(each.path) in used]
         unseen = [each for each in labelled if str(each.path) not in used][:MOST_LABELLED]
-        ap = ap or ASSUMED_AP
+        ap = labelled_ap(source, canvas, seen) if seen else ap or ASSUMED_AP
 
-        material = prepare(
-            graph, spec.recipe, searched, list(METHODS) if method == "auto" else [method]
-        )
+        methods = list(METHODS) if method == "auto" else [method]
+        material = prepare(graph, spec, searched, methods)
         drift = Drift(graph, spec, pictures.usable)
-        if min(drift.evidence(side).sum() for side in (searched, held_out)) < 1:
-            raise PictureError(
-                "The model finds next to nothing in these pictures, so they cannot show what INT8 "
-                "would lose. Give pictures of the objects that it detects."
-            )
-        searches = {
-            pattern: Search(material, drift, pattern, searched)
-            for pattern in ([target] if target else PATTERN_NAMES)
-        }
-        for search in searches.values():
+        drift.require_evidence(searched, held_out)
+        patterns = [target] if target else list(PATTERN_NAMES)
+        searches = [Search(material, drift, pattern, searched) for pattern in patterns]
+        for search in searches:
             search.meet(max_drop, ap)
-        store_plans(graph, {pattern: search.plan for pattern, search in searches.items()})
+        store_plans(graph, {search.pattern: search.plan for search in searches})
         ir.save(graph, draft)
 
-        patterns, frames = {}, [sample.frame() for sample in held_out[:8]]
-        for (
-            pattern,
-            search,
-        ) in searches.items():  # the CPU's comes last, and is the one that is timed and drawn
-            int8, fp32 = judge.detectors(draft, pattern, canvas)
-            drifts = drift.measure(search.plan, pattern, held_out)
-            loss = (
-                judge.labelled_loss(int8, fp32, unseen)
-                if unseen
-                else from_drift(drifts, drift.evidence(held_out), ap)
-            )
-            patterns[pattern] = PatternResult(
-                search.method,
-                search.share,
-                _layers(material, search, ap),
-                loss,
-                judge.agreement(int8, fp32, held_out),
-            )
-        result = Calibrated(
-            path,
-            min((each.loss.verdict(max_drop) for each in patterns.values()), key=_VERDICTS.index),
-            max_drop,
-            ap,
-            bool(unseen),
-            patterns,
-            len(searched),
-            len(unseen or held_out),
-            pictures.skipped,
-            Speed(*race([fp32, int8], frames)) if "cpu" in searches else None,
+        judge = Judge(draft, canvas, drift, held_out, unseen, ap)
+        found = {search.pattern: judge.assess(search) for search in searches}
+        verdict = min(
+            (each.loss.verdict(max_drop) for each in found.values()), key=_WORST_FIRST.index
         )
+        counts = len(searched), len(unseen or held_out), pictures.skipped
+        speed = judge.speed() if "cpu" in patterns else None
+        result = Calibrated(path, verdict, max_drop, ap, bool(unseen), found, *counts, speed)
         if report:
             write_report(
-                Path(report), result, [held_out[i] for i in np.argsort(-drifts)], int8, fp32
+                Path(report), result, judge.worst_first(searches[-1]), judge.detectors(patterns[-1])
             )
-        if result.verdict == "missed":
+        if verdict == "missed":
             raise BudgetError(
-                "On pictures that the search did not use, the plan misses its budget "
-                f"({result.summary}). "
-                "Nothing was written. Give more pictures, use fp16, or raise --max-drop."
+                f"On pictures that the search did not use, the plan has {result.summary}. "
+                "Nothing was written. Give more pictures, stay with float, or raise --max-drop."
             )
         graph.metadata_props.update(replace(spec, int8=result.summary).to_metadata())
         ir.save(graph, draft)
     return result
-
-
-def _layers(material: Material, search: Search, ap: float) -> list[LayerResult]:
-    points = {
-        name: SHARE_LOST_PER_DRIFT * drift * ap / len(unit)
-        for unit, drift in search.sensitivities.items()
-        for name in unit
-    }
-    results = []
-    for layer in material.layers:
-        name, int8 = layer.name, layer.name in search.plan.layers
-        reason = (
-            None
-            if int8
-            else search.barred.get(name) or f"alone it would lose {points[name]:.3f} points"
-        )
-        results.append(
-            LayerResult(
-                name, layer.weights.shape, material.share([name]), points.get(name), int8, reason
-            )
-        )
-    return results

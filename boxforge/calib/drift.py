@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from boxforge.calib.observe import Array
 from boxforge.calib.sample import Sample
+from boxforge.errors import PictureError
 from boxforge.graph.edit import tidy
 from boxforge.graph.int8.cpu import quantize_for_cpu
 from boxforge.graph.int8.plan import Plan
@@ -69,6 +70,13 @@ class Drift:
     def evidence(self, samples: Sequence[Sample]) -> Array:
         """How much the FP32 model finds in each sample: the sum of its candidates' scores."""
         return np.array([self._references[sample].scores.clip(0, 1).sum() for sample in samples])
+
+    def require_evidence(self, *parts: Sequence[Sample]) -> None:
+        if min(self.evidence(part).sum() for part in parts) < 1:
+            raise PictureError(
+                "The model finds next to nothing in these pictures, so they cannot show what INT8 "
+                "would lose. Give pictures of the objects that it detects."
+            )
 
     def overall(self, plan: Plan, pattern: Pattern, samples: Sequence[Sample]) -> float:
         return float(self.measure(plan, pattern, samples).sum() / self.evidence(samples).sum())

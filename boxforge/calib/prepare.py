@@ -15,8 +15,7 @@ from boxforge.graph.int8.cpu import integer_region, is_slower_in_int8, rounds_it
 from boxforge.graph.int8.layers import Layer, last_layers, weighted_layers
 from boxforge.graph.int8.plan import Range, Weights
 from boxforge.progress import track
-from boxforge.recipe import Recipe
-from boxforge.spec import Pattern, RangeMethod
+from boxforge.spec import Pattern, RangeMethod, Spec
 
 _DECODED = "its output is decoded, and would have to be rounded"
 _SLOWER = "with so few input channels it is slower in INT8"
@@ -41,7 +40,7 @@ class Material:
 
 
 def prepare(
-    model: ir.Model, recipe: Recipe, samples: Sequence[Sample], methods: Sequence[RangeMethod]
+    model: ir.Model, spec: Spec, samples: Sequence[Sample], methods: Sequence[RangeMethod]
 ) -> Material:
     """It equalises `model` in place, which leaves what it computes unchanged."""
     graph = model.graph
@@ -59,14 +58,15 @@ def prepare(
     names = {str(value.name) for value in made | read | rounded}
     watched = names | {str(value.name) for layer in layers for value in (layer.input, layer.output)}
 
-    extremes = find_extremes(tensors(model, watched, samples, recipe, "Finding ranges"))
-    if equalise(model, layers, extremes):
+    extremes = find_extremes(tensors(model, watched, samples, spec.recipe, "Finding ranges"))
+    # Gains that were applied by an earlier calibration would compound.
+    if spec.int8 is None and equalise(model, layers, extremes):
         extremes = find_extremes(
-            tensors(model, watched, samples, recipe, "Finding them, equalised")
+            tensors(model, watched, samples, spec.recipe, "Finding them, equalised")
         )
     histograms = {name: Histogram(extremes[name]) for name in names}
     moments = {layer: Moments(layer) for layer in eligible}
-    for arrays in tensors(model, names, samples, recipe, "Gathering statistics"):
+    for arrays in tensors(model, names, samples, spec.recipe, "Gathering statistics"):
         for name, histogram in histograms.items():
             histogram.add(arrays[name])
         for layer, gathered in moments.items():

@@ -20,7 +20,7 @@ _INT8, _FLOAT, _INK, _GRID = "#3b7dd8", "#e8833a", "#222222", "#e4e4e4"
 
 
 def write_report(
-    folder: Path, result: Calibrated, worst: Sequence[Sample], int8: Detector, fp32: Detector
+    folder: Path, result: Calibrated, worst: Sequence[Sample], detectors: Sequence[Detector]
 ) -> None:
     write_atomically(folder / "report.json", json.dumps(result.to_dict(), indent=1).encode())
     plots = [_plot(PATTERN_NAMES[pattern], found) for pattern, found in result.patterns.items()]
@@ -29,7 +29,7 @@ def write_report(
         frame, name = sample.frame(), Path(sample.name).name
         sides = [
             _titled(draw(frame, side(frame)), f"{side.precision.upper()}: {name}")
-            for side in (fp32, int8)
+            for side in detectors
         ]
         save_picture(np.hstack(sides), folder / f"worst-{rank}.png")
 

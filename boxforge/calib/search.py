@@ -34,7 +34,7 @@ class Search:
     def __init__(
         self, material: Material, drift: Drift, pattern: Pattern, samples: Sequence[Sample]
     ) -> None:
-        self._material, self._drift, self._pattern, self._samples = (
+        self.material, self._drift, self.pattern, self._samples = (
             material,
             drift,
             pattern,
@@ -66,7 +66,7 @@ class Search:
 
     @property
     def share(self) -> float:
-        return self._material.share(list(self.plan.layers))
+        return self.material.share(list(self.plan.layers))
 
     def meet(self, budget: float, ap: float) -> None:
         if self._bound(ap) > budget:
@@ -83,12 +83,12 @@ class Search:
 
     def _refine_ranges(self) -> None:
         """Around the most sensitive layers, try each method on its own."""
-        material = self._material
+        material = self.material
         worst = sorted(self._units, key=lambda unit: -self.sensitivities[unit])[:_REFINED_UNITS]
         for unit in track(worst, f"Refining ranges for {self._name}"):
             layers = [layer for layer in material.layers if layer.name in unit]
             ends = [layer.input for layer in layers]
-            ends += [layer.output for layer in layers if self._pattern == "cpu"]
+            ends += [layer.output for layer in layers if self.pattern == "cpu"]
             names = set[str]().union(*(material.groups.get(str(value.name), ()) for value in ends))
             # Every layer that reads these tensors has a say.
             readers = {layer.name for layer in material.layers if layer.input.name in names}
@@ -105,7 +105,7 @@ class Search:
     def _leave_in_float(self, budget: float, ap: float) -> None:
         """The most drift for the least work goes first. Drifts add up, so few trials are needed."""
         drifts = self.sensitivities
-        remaining = sorted(drifts, key=lambda unit: drifts[unit] / self._material.share(unit))
+        remaining = sorted(drifts, key=lambda unit: drifts[unit] / self.material.share(unit))
         while self.share >= self._least and (bound := self._bound(ap)) > budget:
             # Stop a little short of the prediction, and let the next trial say if more must go.
             allowed = sum(map(drifts.__getitem__, remaining)) * min(budget / bound * 1.03, 0.97)
@@ -115,10 +115,10 @@ class Search:
             self.plan = self.plan.only(name for name in self.plan.layers if name in kept)
 
     def _alone(self, plan: Plan, layers: Sequence[str]) -> float:
-        return self._drift.overall(plan.only(layers), self._pattern, self._few)
+        return self._drift.overall(plan.only(layers), self.pattern, self._few)
 
     def _bound(self, ap: float) -> float:
-        drifts = self._drift.measure(self.plan, self._pattern, self._samples)
+        drifts = self._drift.measure(self.plan, self.pattern, self._samples)
         loss = from_drift(drifts, self._drift.evidence(self._samples), ap)
         log.info(
             "With %.0f%% of the work in INT8, %s would lose %s", self.share * 100, self._name, loss

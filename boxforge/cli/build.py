@@ -51,7 +51,13 @@ def build(
             help="Pictures to check the engine on and, for int8, to calibrate on if it is not yet."
         ),
     ] = None,
-    max_drop: options.MaxDrop = 0.5,
+    max_drop: Annotated[
+        float | None,
+        typer.Option(
+            metavar="POINTS",
+            help="Calibrate to this loss of AP, even if there is a plan. Default: 0.5.",
+        ),
+    ] = None,
     ap: options.KnownAp = None,
     cfg: options.Cfg = None,
     arch: options.Arch = None,
@@ -70,7 +76,10 @@ def build(
     exported = model.suffix.lower() in (".onnx", ".engine")
     if exported and (cfg or arch or nms_free or names or resize or interpolation):
         raise OptionError(f"{model} is already exported. Options for the source go to export.")
-    uncalibrated = precision == "int8" and not (exported and _is_calibrated(model))
+    budgeted = max_drop is not None or ap is not None
+    if budgeted and precision != "int8":
+        raise OptionError("--max-drop and --ap go with --precision int8.")
+    uncalibrated = precision == "int8" and (budgeted or not (exported and _has_plan(model)))
     if uncalibrated and images is None:
         raise OptionError(
             "INT8 must be calibrated: give --images, or run `boxforge calibrate` first."
@@ -105,7 +114,13 @@ def build(
             print_calibration(
                 "Calibrated",
                 calibrate(
-                    model, images, temporary, max_drop=max_drop, ap=ap, target="tensorrt", size=size
+                    model,
+                    images,
+                    temporary,
+                    max_drop=0.5 if max_drop is None else max_drop,
+                    ap=ap,
+                    target="tensorrt",
+                    size=size,
                 ),
             )
             print()
@@ -129,10 +144,11 @@ def build(
     print_facts(f"{verb} {built.path} ({megabytes(len(built.engine.plan))}) with its .json", facts)
 
 
-def _is_calibrated(model: Path) -> bool:
-    from boxforge.runtime.model_file import is_engine, read_spec
+def _has_plan(model: Path) -> bool:
+    from boxforge.graph.int8.plan import planned_patterns
+    from boxforge.runtime.model_file import is_engine, read_model
 
-    return is_engine(model) or read_spec(model.read_bytes(), model).int8 is not None
+    return is_engine(model) or "tensorrt" in planned_patterns(read_model(model)[0])
 
 
 def _against_fp16(engine: Path, model: Path, frames: "list[Frame]", shared: Any) -> str:

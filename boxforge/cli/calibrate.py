@@ -24,6 +24,7 @@ def calibrate(
         Path | None, typer.Option("--output", "-o", help="Default: the model itself.")
     ] = None,
     labels: options.Labels = None,
+    rename: options.Rename = None,
     max_drop: options.MaxDrop = 0.5,
     ap: options.KnownAp = None,
     target: Annotated[
@@ -48,6 +49,7 @@ def calibrate(
         images,
         output,
         labels=labels,
+        rename=options.renamed(rename),
         max_drop=max_drop,
         ap=ap,
         target=target,

@@ -26,10 +26,7 @@ def evaluate(
             help="Compare with another model, or with this one in a precision such as fp32.",
         ),
     ] = None,
-    rename: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LABEL=MODEL", help="Match two class names that differ."),
-    ] = None,
+    rename: options.Rename = None,
     per_class: Annotated[bool, typer.Option("--by-class", help="Print each class too.")] = False,
     as_json: options.Json = False,
     score: options.Score = None,
@@ -46,12 +43,13 @@ def evaluate(
     from boxforge import measure
     from boxforge.progress import track
     from boxforge.runtime.detector import Detector, Overrides
-    from boxforge.runtime.pictures import find_pictures
+    from boxforge.runtime.pictures import find_pictures, is_video
 
     if (labels is None) == (against is None) or (against and images is None):
         raise OptionError("Give --images, and either --labels or --against.")
-    if not all("=" in pair for pair in rename or ()):
-        raise OptionError("--rename takes LABEL=MODEL, such as lorry=truck.")
+    if images and is_video(images):
+        raise OptionError(f"--images takes pictures, or a folder of them, and {images} is neither.")
+    renamed = options.renamed(rename)
     overrides = Overrides(score=score, iou=iou, best_class_only=best_class_only)
     shared: Any = {"max_detections": max_detections, "device": device}
     with ExitStack() as opened:
@@ -60,7 +58,6 @@ def evaluate(
         )
         result: Accuracy | Comparison
         if labels:
-            renamed = dict(pair.split("=", 1) for pair in rename or ())
             result = measure.evaluate(detector, images, labels, rename=renamed, **overrides)
         else:
             assert against is not None

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from boxforge import spec
+from boxforge.errors import OptionError
 from boxforge.recipe import Channels, Interpolation, Resize
 from boxforge.runtime.options import BackendName
 
@@ -16,6 +17,9 @@ Model = Annotated[Path, typer.Argument(help="An exported .onnx or a built .engin
 Labels = Annotated[
     Path | None,
     typer.Option(help="COCO JSON, a data.yaml, or a folder of VOC XML or YOLO text files."),
+]
+Rename = Annotated[
+    list[str] | None, typer.Option(metavar="LABEL=MODEL", help="Match two class names that differ.")
 ]
 MaxDrop = Annotated[float, typer.Option(metavar="POINTS", help="The most AP that INT8 may lose.")]
 KnownAp = Annotated[
@@ -149,3 +153,9 @@ CheckImages = Annotated[
     Path | None,
     typer.Option("--images", help="Pictures to check the result on. Default: generated ones."),
 ]
+
+
+def renamed(pairs: list[str] | None) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs or ()):
+        raise OptionError("--rename takes LABEL=MODEL, such as lorry=truck.")
+    return dict(pair.split("=", 1) for pair in pairs or ())

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from boxforge.errors import ModelError
 from boxforge.export.checkpoint import named_classes
 from boxforge.export.family import Request
 
@@ -23,6 +24,9 @@ class LayerList(nn.Module):
 
     def __init__(self, layers: list[nn.Module], taps: list[int], ends: Iterable[nn.Module]) -> None:
         super().__init__()
+        first = next(part for part in layers[0].modules() if isinstance(part, nn.Conv2d))
+        if first.in_channels not in (3, 12):  # 12 after Focus has stacked four pixels
+            raise ModelError("The model does not take three channels. Only colour is supported.")
         self.layers, self.taps, self.ends = nn.ModuleList(layers), taps, nn.ModuleList(ends)
 
     def forward(self, images: Tensor, valid_size: Tensor) -> list[Tensor]:

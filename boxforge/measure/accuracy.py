@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from boxforge.errors import LabelError, OptionError
+from boxforge.errors import LabelError
 from boxforge.files import StrPath
 from boxforge.measure.labels import Labelled, read_labels
-from boxforge.measure.precision import Scene, coco_precision, voc_precision
+from boxforge.measure.precision import CocoPrecision, Scene, coco_precision, voc_precision
 from boxforge.progress import track
 from boxforge.runtime.detector import Detector, Overrides
 from boxforge.spec import Thresholds
@@ -23,15 +23,7 @@ _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch"
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    """Each AP is in 0..1, and None where there is no such object."""
-
-    ap: float
-    ap50: float
-    ap75: float
-    ap_small: float | None
-    ap_medium: float | None
-    ap_large: float | None
+class Accuracy(CocoPrecision):
     voc_map_11_point: float
     voc_map_all_point: float
     by_class: dict[str, dict[str, float]]
@@ -58,11 +50,11 @@ def evaluate(
     Classes are matched by name; `rename` maps a label's name to the model's.
     """
     names = detector.spec.names
-    labelled = read_labels(labels, images, names)
-    class_ids, unknown = match_classes(labelled, names, rename or {})
+    labelled = read_labels(labels, images, names, rename)
+    class_ids, unknown = match_classes(labelled, names)
     thresholds = validation_thresholds(detector, **overrides)
     scenes = find_scenes(detector, labelled, class_ids, thresholds)
-    coco, voc = asdict(coco_precision(scenes)), voc_precision(scenes)
+    (coco, coco_by_class), voc = coco_precision(scenes), voc_precision(scenes)
     counted = np.concatenate([scene.class_ids[~scene.ignored] for scene in scenes])
     by_class = {
         names[c]: {
@@ -71,11 +63,11 @@ def evaluate(
             "voc_11_point": voc[c][0],
             "voc_all_point": voc[c][1],
         }
-        for c, ap in coco.pop("by_class").items()
+        for c, ap in coco_by_class.items()
     }
     eleven, every = np.mean(list(voc.values()), axis=0).tolist()
     return Accuracy(
-        **coco,
+        **vars(coco),
         voc_map_11_point=eleven,
         voc_map_all_point=every,
         by_class=by_class,
@@ -95,18 +87,13 @@ def validation_thresholds(detector: Detector, **overrides: Unpack[Overrides]) ->
 
 
 def match_classes(
-    labelled: Sequence[Labelled], names: Sequence[str], rename: Mapping[str, str]
+    labelled: Sequence[Labelled], names: Sequence[str]
 ) -> tuple[dict[str, int], list[str]]:
     """The model's id for each name in the labels, and the names for which it has none."""
     by_key = {class_key(name): index for index, name in enumerate(names)}
-    if strange := [name for name in rename.values() if class_key(name) not in by_key]:
-        raise OptionError(f"--rename leads to {strange[0]!r}, which is not a class of the model.")
     exact = {name: index for index, name in enumerate(names)}
     used = {label.name for each in labelled for label in each.labels}
-    found = {
-        u: exact.get(rename.get(u, u), by_key.get(class_key(rename.get(u, u))))
-        for u in sorted(used)
-    }
+    found = {u: exact.get(u, by_key.get(class_key(u))) for u in sorted(used)}
     class_ids = {name: index for name, index in found.items() if index is not None}
     unknown = [name for name in found if name not in class_ids]
     if not any(
@@ -131,8 +118,13 @@ def find_scenes(
     thresholds: Thresholds,
 ) -> list[Scene]:
     paths = (each.path for each in track(labelled, f"Detecting in {detector.precision}"))
-    scenes, clipped = [], 0
+    scenes, clipped, resized = [], 0, []
     for each, found in zip(labelled, detector.batch(paths, **asdict(thresholds)), strict=True):
+        if each.size not in (None, (found.width, found.height)):
+            resized.append(
+                f"{each.path.name} is {found.width} by {found.height} when upright, "
+                f"but its labels say {each.size}"
+            )
         labels, count = each.in_pixels(found.width, found.height)
         labels, clipped = [label for label in labels if label.name in class_ids], clipped + count
         boxes = np.array([label.box for label in labels]).reshape(-1, 4)
@@ -146,6 +138,10 @@ def find_scenes(
                 found,
             )
         )
+    if len(resized) > len(scenes) / 2:
+        raise LabelError(f"The labels were made for pictures of another size: {resized[0]}.")
+    if resized:
+        log.warning("%d pictures differ in size from their labels: %s.", len(resized), resized[0])
     if clipped:
         log.warning(
             "%d labelled boxes passed the picture's edge a little, and were clipped.", clipped

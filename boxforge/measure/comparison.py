@@ -88,7 +88,7 @@ def _summary(pairs: Sequence[tuple[Detections, Detections]], score: float) -> Co
         ours, reference = (sum(len(pair[side]) for pair in sure) for side in (0, 1))
         tallies.append(Tally(level, kept, reference - kept, ours - kept))
     changes, overlaps = np.array(twins or [(0.0, 0.0)]).T
-    precision = coco_precision(scenes)
+    precision, _ = coco_precision(scenes)
     means = (float(values.mean()) for values in (changes, np.abs(changes), overlaps))
     return Comparison(len(pairs), precision.ap, precision.ap50, tallies, *means)
 

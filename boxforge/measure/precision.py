@@ -31,10 +31,10 @@ class CocoPrecision:
     ap_small: float | None
     ap_medium: float | None
     ap_large: float | None
-    by_class: dict[int, float]
 
 
-def coco_precision(scenes: Sequence[Scene]) -> CocoPrecision:
+def coco_precision(scenes: Sequence[Scene]) -> tuple[CocoPrecision, dict[int, float]]:
+    """Overall, and the AP of each class."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     classes = sorted({c for scene in scenes for c in scene.class_ids[~scene.ignored].tolist()})
@@ -71,7 +71,7 @@ def coco_precision(scenes: Sequence[Scene]) -> CocoPrecision:
     ap, ap50, ap75 = (_mean(table[at, :, :, 0]) or 0.0 for at in (slice(None), 0, 5))
     small, medium, large = (_mean(table[..., size]) for size in (1, 2, 3))
     by_class = {c: _mean(table[:, :, index, 0]) or 0.0 for index, c in enumerate(classes)}
-    return CocoPrecision(ap, ap50, ap75, small, medium, large, by_class)
+    return CocoPrecision(ap, ap50, ap75, small, medium, large), by_class
 
 
 def voc_precision(scenes: Sequence[Scene]) -> dict[int, tuple[float, float]]:

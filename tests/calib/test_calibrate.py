@@ -14,7 +14,14 @@ from boxforge import Detector, build_engine
 from boxforge.calib import calibrate, search
 from boxforge.calib.estimate import Loss, jackknife
 from boxforge.calib.sample import gather
-from boxforge.errors import BudgetError, CheckError, ModelError, PictureError, UnavailableError
+from boxforge.errors import (
+    BudgetError,
+    CheckError,
+    LabelError,
+    ModelError,
+    PictureError,
+    UnavailableError,
+)
 from boxforge.graph.int8.plan import PATTERN_NAMES, Plan, Range, store_plans, stored_plan
 from boxforge.kernels import cuda
 from boxforge.measure import compare, evaluate
@@ -159,7 +166,7 @@ def test_an_interrupted_run_leaves_the_model_as_it_was(tiny, pictures, tmp_path,
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("boxforge.calib.judge.agreement", interrupt)
+    monkeypatch.setattr("boxforge.calib.judge.Judge.speed", interrupt)
     with pytest.raises(KeyboardInterrupt):
         calibrate(shutil.copy(tiny, tmp_path), pictures, max_drop=10)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [tiny.read_bytes()]
@@ -244,3 +251,24 @@ def test_a_device_or_a_backend_without_int8_is_an_error(calibrated, emulator):
     for backend, message in [("tensorrt", "has no INT8 arithmetic"), ("torch", "has no INT8")]:
         with pytest.raises(UnavailableError, match=message):
             Detector(calibrated.path, backend=backend, precision="int8")
+
+
+def test_calibrating_again_in_place_gives_the_same_file(tiny, tmp_path):
+    model, folder = shutil.copy(tiny, tmp_path), write_probes(tmp_path / "pictures", 8)
+    first = calibrate(model, folder).path.read_bytes()
+    assert calibrate(model, folder).path.read_bytes() == first != tiny.read_bytes()
+
+
+def test_labels_that_the_model_cannot_score_on_are_refused(tiny, pictures, tmp_path):
+    for path in pictures.iterdir():
+        (tmp_path / f"{path.stem}.txt").write_text("0 0.5 0.5 0.01 0.01")
+    with pytest.raises(LabelError, match="cannot show a loss"):
+        calibrate(tiny, pictures, tmp_path / "m.onnx", labels=tmp_path)
+
+
+@pytest.mark.usefixtures("_tensorrt")
+def test_build_holds_a_calibrated_model_to_a_new_budget(calibrated, pictures, tmp_path):
+    options = ["--precision", "int8", "--images", pictures, "--sm", 89, "-o", tmp_path / "a.engine"]
+    assert (
+        "gain nothing" in run("build", calibrated.path, *options, "--max-drop", 1e-4, status=1).err
+    )

@@ -153,3 +153,9 @@ def test_ultralytics_own_export_gives_its_predictors_boxes_and_builds(tmp_path):
     assert_same(found, ultralytics.detect(checkpoint, frame))
     built, on_torch = zoo.run_on_device(model)
     assert min(built.agreement.matched, on_torch.matched) >= 100
+
+
+def test_a_layout_that_takes_boxes_for_scores_is_refused(tmp_path):
+    module = Constant([[30, 30, 40, 20, 0.1, 0.9]] * 3)
+    with pytest.raises(OptionError, match="scores run from 30 to 30"):
+        export_model(module, tmp_path / "m.onnx", layout="classes cxcywh", **RECIPE)

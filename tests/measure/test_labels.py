@@ -186,3 +186,23 @@ def test_labels_that_cannot_be_used_say_why(images, name, text, message):
     (images / name).write_text(text)
     with pytest.raises(LabelError, match=message):
         read_labels(images / name if name[0] == "l" else images, images, NAMES)
+
+
+def test_a_picture_takes_the_labels_of_its_own_split(detector, images, tmp_path):
+    (tmp_path / "pictures").mkdir()
+    (tmp_path / "labels").mkdir()
+    test = images.rename(tmp_path / "pictures/test")
+    write_yolo(tmp_path / "labels/test", order=(0, 1, 2))
+    write_yolo(tmp_path / "labels/train")
+    assert evaluate(detector, test, tmp_path / "labels").ap == pytest.approx(1)
+    with pytest.raises(LabelError, match="narrower folder"):
+        evaluate(detector, test.rename(tmp_path / "pictures/other"), tmp_path / "labels")
+
+
+def test_labels_made_at_another_size_are_refused(detector, images, tmp_path):
+    content = json.loads(write_coco(path := tmp_path / "coco.json").read_bytes())
+    for image in content["images"]:
+        image.update(width=240, height=160)
+    path.write_text(json.dumps(content))
+    with pytest.raises(LabelError, match=r"another size: a\.png is 480 by 320"):
+        evaluate(detector, images, path)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from boxforge.errors import ModelError, OptionError
+from boxforge.export.decode import Decode
 from boxforge.export.family import Imported, Request
 from boxforge.export.names import names_of
 from boxforge.export.own.layout import HELP, Layout
@@ -59,7 +60,14 @@ def load(request: Request) -> Imported:
     if isinstance(network, OnnxNetwork):
         network.declare(outputs)
     spec = Spec("own", names_of(request.names, layout.classes), recipe, batches=batches)
-    return Imported(network, [layout], spec, layout.arrange)
+    imported = Imported(network, [layout], spec, layout.arrange)
+    _, scores = Decode(imported).everything(outputs, torch.tensor([recipe.size]))
+    if scores.min() < -1e-3 or scores.max() > 1 + 1e-3:
+        raise OptionError(
+            f"With this layout the scores run from {scores.min():.3g} to {scores.max():.3g}. "
+            "Check the order of its words; if the scores are logits, add sigmoid or softmax."
+        )
+    return imported
 
 
 class Network(nn.Module):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -69,10 +69,14 @@ def store_plans(model: ir.Model, plans: Mapping[Pattern, Plan]) -> None:
     model.functions[_HOLDER] = ir.Function(*_HOLDER, graph=body, attributes=[])
 
 
+def planned_patterns(model: ir.Model) -> dict[Pattern, Any]:
+    """The choices of each pattern that the model has a plan for."""
+    arrays = _arrays(model)
+    return dict(json.loads(arrays[_CHOICES].tobytes())) if arrays else {}
+
+
 def stored_plan(model: ir.Model, pattern: Pattern) -> Plan:
-    nodes = model.functions.get(_HOLDER, ())
-    arrays = {node.outputs[0].name: node.attributes["value"].as_tensor().numpy() for node in nodes}
-    chosen = json.loads(arrays[_CHOICES].tobytes()).get(pattern) if arrays else None
+    arrays, chosen = _arrays(model), planned_patterns(model).get(pattern)
     if chosen is None:
         raise ModelError(
             f"The model has no INT8 plan for {PATTERN_NAMES[pattern]}. "
@@ -85,3 +89,8 @@ def stored_plan(model: ir.Model, pattern: Pattern) -> Plan:
         },
         {name: Range(*bounds) for name, bounds in chosen["ranges"].items()},
     )
+
+
+def _arrays(model: ir.Model) -> dict[str | None, NDArray[Any]]:
+    nodes = model.functions.get(_HOLDER, ())
+    return {node.outputs[0].name: node.attributes["value"].as_tensor().numpy() for node in nodes}

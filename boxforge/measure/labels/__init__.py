@@ -1,6 +1,7 @@
 """Labels in COCO's, VOC's and YOLO's formats."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from boxforge.errors import LabelError, OptionError
@@ -13,7 +14,10 @@ __all__ = ["Label", "Labelled", "read_labels"]
 
 
 def read_labels(
-    labels: StrPath, images: StrPath | Sequence[StrPath] | None, model_names: Sequence[str]
+    labels: StrPath,
+    images: StrPath | Sequence[StrPath] | None,
+    model_names: Sequence[str],
+    rename: Mapping[str, str] | None = None,
 ) -> list[Labelled]:
     """`labels` is a COCO JSON file, a data.yaml, or a folder of VOC XML or YOLO text files."""
     path, pictures = Path(labels), Pictures(find_pictures(images)) if images else None
@@ -36,7 +40,16 @@ def read_labels(
         )
     if not any(each.labels for each in found):
         raise LabelError(f"{path} has no label for any of the pictures. Do their names match?")
-    return found
+    return _renamed(found, rename) if rename else found
+
+
+def _renamed(found: list[Labelled], rename: Mapping[str, str]) -> list[Labelled]:
+    if unused := rename.keys() - {label.name for each in found for label in each.labels}:
+        raise OptionError(f"--rename starts from {min(unused)!r}, which no label is called.")
+    return [
+        replace(each, labels=[x._replace(name=rename.get(x.name, x.name)) for x in each.labels])
+        for each in found
+    ]
 
 
 def _files(folder: Path, suffix: str) -> list[Path]:

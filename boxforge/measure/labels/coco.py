@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from boxforge.errors import LabelError
-from boxforge.measure.labels.dataset import Label, Labelled, Pictures
+from boxforge.measure.labels.dataset import Label, Labelled, Pictures, stated_size
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ def read_coco(path: Path, pictures: Pictures) -> list[Labelled]:
         content = json.loads(path.read_bytes())
         names = {category["id"]: str(category["name"]) for category in content["categories"]}
         files = {image["id"]: image["file_name"].replace("\\", "/") for image in content["images"]}
+        sizes = {i["id"]: stated_size(i.get("width"), i.get("height")) for i in content["images"]}
         labels: dict[object, list[Label]] = {key: [] for key in files}
         for index, entry in enumerate(content["annotations"]):
             where = f"annotation {index}"
@@ -31,4 +32,6 @@ def read_coco(path: Path, pictures: Pictures) -> list[Labelled]:
     found = {key: pictures.find(Path(name), f"{name} in {path}") for key, name in files.items()}
     if absent := [files[key] for key, picture in found.items() if picture is None]:
         log.warning("%d of the pictures in %s are absent, first %s.", len(absent), path, absent[0])
-    return [Labelled(picture, labels[key]) for key, picture in found.items() if picture]
+    return [
+        Labelled(picture, labels[key], size=sizes[key]) for key, picture in found.items() if picture
+    ]

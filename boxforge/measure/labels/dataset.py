@@ -27,6 +27,8 @@ class Labelled:
     labels: list[Label] = field(default_factory=list)
     relative: bool = False
     """Boxes are fractions of the picture."""
+    size: tuple[int, int] | None = None
+    """The width and height that the labels claim for it."""
 
     def in_pixels(self, width: int, height: int) -> tuple[list[Label], int]:
         """Its labels on the picture as it really is, and how many had to be clipped."""
@@ -59,14 +61,35 @@ class Pictures:
             self._by_stem.setdefault(path.stem, []).append(path)
 
     def find(self, name: Path, origin: object) -> Path | None:
-        """Of namesakes, the one that shares the longest end of `name`."""
+        return _closest(name, self._by_stem.get(name.stem, []), origin)
 
-        def likeness(path: Path) -> tuple[int, bool]:
-            folders = zip(reversed(path.parts[:-1]), reversed(name.parts[:-1]), strict=False)
-            same = [ours == theirs for ours, theirs in folders]
-            return (*same, False).index(False), path.suffix == name.suffix
+    def owning(self, files: Sequence[Path]) -> dict[Path, Path]:
+        """The label file of each picture that has one. Other splits may reuse its name."""
+        claims: dict[Path, list[Path]] = {}
+        for file in files:
+            if picture := self.find(file, file):
+                claims.setdefault(picture, []).append(file)
+        best = {picture: _closest(picture, rivals, picture) for picture, rivals in claims.items()}
+        return {picture: file for picture, file in best.items() if file}
 
-        found = sorted(self._by_stem.get(name.stem, []), key=likeness, reverse=True)
-        if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
-            raise LabelError(f"{origin} could be for {found[0]} or for {found[1]}. Rename one.")
-        return found[0] if found else None
+
+def stated_size(width: object, height: object) -> tuple[int, int] | None:
+    """Many tools write 0, or nothing."""
+    sides = [str(side).strip().partition(".")[0] for side in (width, height)]
+    return (int(sides[0]), int(sides[1])) if all(s.isdecimal() and int(s) for s in sides) else None
+
+
+def _closest(path: Path, namesakes: list[Path], origin: object) -> Path | None:
+    """The one whose folders are most like those of `path`, counted from the end."""
+
+    def likeness(other: Path) -> tuple[list[bool], bool]:
+        folders = zip(reversed(other.parts[:-1]), reversed(path.parts[:-1]), strict=False)
+        same = [ours == theirs for ours, theirs in folders] + [False] * len(path.parts)
+        return same[: len(path.parts)], other.suffix == path.suffix
+
+    found = sorted(namesakes, key=likeness, reverse=True)
+    if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
+        raise LabelError(
+            f"{origin} could go with {found[0]} or with {found[1]}. Give a narrower folder."
+        )
+    return found[0] if found else None

@@ -6,15 +6,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from boxforge.errors import LabelError
-from boxforge.measure.labels.dataset import Label, Labelled, Pictures
+from boxforge.measure.labels.dataset import Label, Labelled, Pictures, stated_size
 
 log = logging.getLogger(__name__)
 
 
 def read_voc(files: list[Path], pictures: Pictures) -> list[Labelled]:
-    found = [
-        Labelled(path, _objects(file)) for file in files if (path := pictures.find(file, file))
-    ]
+    found = [_read(path, file) for path, file in pictures.owning(files).items()]
     if found and len(found) < len(pictures.paths):
         log.warning(
             "%d pictures have no XML file, and are left out.", len(pictures.paths) - len(found)
@@ -26,14 +24,14 @@ def read_voc(files: list[Path], pictures: Pictures) -> list[Labelled]:
     return [replace(each, labels=list(map(_from_zero, each.labels))) for each in found]
 
 
-def _objects(file: Path) -> list[Label]:
+def _read(picture: Path, file: Path) -> Labelled:
     """A `part` has a box too, but lies inside an object and is not one."""
     try:
-        objects = ElementTree.parse(file).findall("object")
+        root = ElementTree.parse(file)
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise LabelError(f"{file} is not XML: {error}.") from error
     labels = []
-    for number, entry in enumerate(objects, start=1):
+    for number, entry in enumerate(root.findall("object"), start=1):
         origin, name = f"{file}, object {number}", entry.findtext("name", "").strip()
         edges = [entry.findtext(f"bndbox/{edge}", "") for edge in ("xmin", "ymin", "xmax", "ymax")]
         try:
@@ -44,7 +42,9 @@ def _objects(file: Path) -> list[Label]:
             raise LabelError(f"{origin} has no name.")
         difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
         labels.append(Label(name, box, origin, difficult))
-    return labels
+    return Labelled(
+        picture, labels, size=stated_size(root.findtext("size/width"), root.findtext("size/height"))
+    )
 
 
 def _from_zero(label: Label) -> Label:

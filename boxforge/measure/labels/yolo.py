@@ -25,7 +25,7 @@ def read_folder(
     else:
         log.info("Taking the labels' classes from %s", source)
         names = _description(source)["names"] if source.suffix == ".yaml" else read_lines(source)
-    owners = {pictures.find(file, file): file for file in files}
+    owners = pictures.owning(files)
     return _read({path: owners.get(path) for path in pictures.paths}, names)
 
 
