@@ -15,7 +15,7 @@ from boxforge.calib.judge import Judge, labelled_ap
 from boxforge.calib.prepare import prepare
 from boxforge.calib.ranges import METHODS
 from boxforge.calib.report import write_report
-from boxforge.calib.result import Calibrated
+from boxforge.calib.result import Calibrated, PatternResult
 from boxforge.calib.sample import gather
 from boxforge.calib.search import Search
 from boxforge.errors import BudgetError, OptionError
@@ -87,16 +87,8 @@ def calibrate(
         drift.require_evidence(searched, held_out)
         patterns = [target] if target else list(PATTERN_NAMES)
         searches = [Search(material, drift, pattern, searched) for pattern in patterns]
-        for search in searches:
-            search.meet(max_drop, ap)
-        store_plans(graph, {search.pattern: search.plan for search in searches})
-        ir.save(graph, draft)
-
         judge = Judge(draft, canvas, drift, held_out, unseen, ap)
-        found = {search.pattern: judge.assess(search) for search in searches}
-        verdict = min(
-            (each.loss.verdict(max_drop) for each in found.values()), key=_WORST_FIRST.index
-        )
+        found, verdict = _settle(graph, searches, judge, max_drop)
         counts = len(searched), len(unseen or held_out), pictures.skipped
         speed = judge.speed() if "cpu" in patterns else None
         result = Calibrated(path, verdict, max_drop, ap, bool(unseen), found, *counts, speed)
@@ -112,3 +104,27 @@ def calibrate(
         graph.metadata_props.update(replace(spec, int8=result.summary).to_metadata())
         ir.save(graph, draft)
     return result
+
+
+def _settle(
+    graph: ir.Model, searches: Sequence[Search], judge: Judge, budget: float
+) -> tuple[dict[Pattern, PatternResult], Verdict]:
+    """Search, and judge. A plan that misses is tightened once, by as much as it missed."""
+
+    def assess(these: Sequence[Search]) -> dict[Pattern, PatternResult]:
+        store_plans(graph, {search.pattern: search.plan for search in searches})
+        ir.save(graph, judge.model)
+        return {search.pattern: judge.assess(search) for search in these}
+
+    for search in searches:
+        search.meet(budget, judge.ap)
+    found = assess(searches)
+    verdicts: list[Verdict] = []
+    if missed := [s for s in searches if found[s.pattern].loss.verdict(budget) == "missed"]:
+        log.info("The held-out pictures show more loss than the others did. Tightening the plan.")
+        for search in missed:
+            search.meet(budget, judge.ap, understated=found[search.pattern].loss.points)
+        found |= assess(missed)
+        verdicts.append("inconclusive")  # those pictures have now had a say in the plan
+    verdicts += [each.loss.verdict(budget) for each in found.values()]
+    return found, min(verdicts, key=_WORST_FIRST.index)

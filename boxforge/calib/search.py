@@ -68,12 +68,16 @@ class Search:
     def share(self) -> float:
         return self.material.share(list(self.plan.layers))
 
-    def meet(self, budget: float, ap: float) -> None:
-        if self._bound(ap) > budget:
-            units = track(self._units, f"Ranking layers for {self._name}")
-            self.sensitivities = {unit: self._alone(self.plan, unit) for unit in units}
-            self._refine_ranges()
-            self._leave_in_float(budget, ap)
+    def meet(self, budget: float, ap: float, understated: float | None = None) -> None:
+        """`understated` is the loss that other pictures showed for the plan as it stands."""
+        bound = self._bound(ap)
+        aim = budget if understated is None else bound * budget / understated
+        if bound > aim:
+            if not self.sensitivities:
+                units = track(self._units, f"Ranking layers for {self._name}")
+                self.sensitivities = {unit: self._alone(self.plan, unit) for unit in units}
+                self._refine_ranges()
+            self._leave_in_float(aim, ap)
         if self.share < self._least:
             raise BudgetError(
                 f"To lose at most {budget:g} points on {self._name}, the model would keep most of "
@@ -105,7 +109,8 @@ class Search:
     def _leave_in_float(self, budget: float, ap: float) -> None:
         """The most drift for the least work goes first. Drifts add up, so few trials are needed."""
         drifts = self.sensitivities
-        remaining = sorted(drifts, key=lambda unit: drifts[unit] / self.material.share(unit))
+        in_int8 = (unit for unit in drifts if unit[0] in self.plan.layers)
+        remaining = sorted(in_int8, key=lambda unit: drifts[unit] / self.material.share(unit))
         while self.share >= self._least and (bound := self._bound(ap)) > budget:
             # Stop a little short of the prediction, and let the next trial say if more must go.
             allowed = sum(map(drifts.__getitem__, remaining)) * min(budget / bound * 1.03, 0.97)

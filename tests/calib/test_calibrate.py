@@ -272,3 +272,21 @@ def test_build_holds_a_calibrated_model_to_a_new_budget(calibrated, pictures, tm
     assert (
         "gain nothing" in run("build", calibrated.path, *options, "--max-drop", 1e-4, status=1).err
     )
+
+
+@pytest.mark.parametrize("still_misses", [False, True])
+def test_a_plan_that_misses_is_tightened_once_and_never_called_met(
+    tiny, pictures, tmp_path, monkeypatch, still_misses
+):
+    losses = [Loss(15, 14, 16, 24), Loss(15, 14, 16, 24) if still_misses else Loss(1, 0, 2, 24)]
+    monkeypatch.setattr("boxforge.calib.judge.from_drift", lambda *arguments: losses.pop(0))
+    monkeypatch.setattr(search, "LEAST_SHARE", 0.01)
+    options = {"max_drop": 10, "target": "tensorrt"}
+    if still_misses:
+        with pytest.raises(BudgetError, match="Budget 10: missed"):
+            calibrate(tiny, pictures, tmp_path / "m.onnx", **options)
+        assert not list(tmp_path.iterdir())
+    else:
+        result = calibrate(tiny, pictures, tmp_path / "m.onnx", **options)
+        assert result.verdict == "inconclusive"
+        assert len(stored_plan(read_model(result.path)[0], "tensorrt").layers) < 5
