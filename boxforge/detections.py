@@ -17,6 +17,14 @@ class Detection(NamedTuple):
     name: str
 
 
+class Stages(NamedTuple):
+    """Seconds. On a GPU, `prepare` only copies the frame: resizing is part of `infer`."""
+
+    prepare: float
+    infer: float
+    finish: float
+
+
 @dataclass(frozen=True, eq=False)
 class Detections:
     """Parallel arrays, best first. They slice like one: `found[found.scores > 0.5]`."""
@@ -41,6 +49,8 @@ class Detections:
     """How many frames its source has dropped so far."""
     fps: float | None = None
     """The frame rate of a video file."""
+    stages: Stages = field(default=Stages(0.0, 0.0, 0.0), repr=False)
+    """How long the run that gave this result took. The images of one batch share a run."""
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Where caches live, and how a file is written whole or not at all."""
 
 import errno
+import functools
 import hashlib
 import os
 import re
@@ -14,6 +15,7 @@ from boxforge.errors import BoxforgeError, ModelError, OptionError
 StrPath = str | os.PathLike[str]
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 _COMMENT = re.compile(r"^#.+|\s#\s.*")  # a lone # is a class of characters
 _STAND_INS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`, or download it again",
@@ -38,11 +40,18 @@ def digest(content: bytes, *settings: object) -> str:
     return made.hexdigest()[:32]
 
 
-def code_digest(*packages: str) -> str:
-    """An upgrade that changes how something is made must not leave old ones in use."""
+@functools.cache
+def code_digest(*libraries: str) -> str:
+    """Identify all of boxforge's code and the versions of `libraries`, for the key of a cache.
+
+    It covers the whole package, because a list of the modules that matter would go out of date.
+    """
+    from importlib.metadata import distributions
+
     root = Path(__file__).parent
-    files = sorted(file for package in packages for file in (root / package).rglob("*.py"))
-    return digest(b"".join(map(Path.read_bytes, files)))
+    files = sorted(file for file in root.rglob("*") if file.suffix in _SOURCE_SUFFIXES)
+    versions = [found.version for name in libraries for found in distributions(name=name)]
+    return digest(b"".join(map(Path.read_bytes, files)), versions)
 
 
 @contextmanager

@@ -13,7 +13,8 @@ FORMAT_VERSION = 1
 METADATA_KEY, RAW_METADATA_KEY = "boxforge", "boxforge.raw"
 MAX_DETECTIONS = MAX_PROPOSALS = 100_000
 
-Precision = Literal["fp32", "fp16", "int8"]
+EnginePrecision = Literal["fp32", "fp16", "int8"]
+Precision = Literal[EnginePrecision, "bf16"]
 Pattern = Literal["tensorrt", "cpu"]
 """The Q/DQ patterns that an INT8 plan becomes."""
 RangeMethod = Literal["minmax", "percentile", "entropy", "mse"]

@@ -11,7 +11,7 @@ from boxforge.cli.inspect import engine_facts
 from boxforge.cli.output import megabytes, print_facts, speed_ratio
 from boxforge.errors import OptionError
 from boxforge.files import output_path
-from boxforge.spec import Precision
+from boxforge.spec import EnginePrecision
 
 if TYPE_CHECKING:
     from boxforge.runtime.pictures import Frame
@@ -30,7 +30,9 @@ def build(
             "finds it, and a checkpoint's takes its name.",
         ),
     ] = None,
-    precision: Annotated[Precision, typer.Option(help="Decoding and NMS stay fp32.")] = "fp16",
+    precision: Annotated[
+        EnginePrecision, typer.Option(help="Decoding and NMS stay fp32.")
+    ] = "fp16",
     size: Annotated[
         str | None, typer.Option(metavar="N|HxW", help="The canvas. Default: the model's size.")
     ] = None,

@@ -9,7 +9,7 @@ from boxforge.cli import options
 from boxforge.cli.output import megabytes, print_facts, spec_facts
 from boxforge.errors import OptionError
 from boxforge.files import output_path
-from boxforge.spec import Precision
+from boxforge.spec import EnginePrecision
 
 
 def export(
@@ -33,7 +33,9 @@ def export(
             "--raw", help="Write the graph that `build --raw` compiles, for other servers."
         ),
     ] = False,
-    precision: Annotated[Precision | None, typer.Option(help="With --raw. Default: fp16.")] = None,
+    precision: Annotated[
+        EnginePrecision | None, typer.Option(help="With --raw. Default: fp16.")
+    ] = None,
     batch: Annotated[int, typer.Option(help="With --raw: above 1, the batch size is free.")] = 1,
     cfg: options.Cfg = None,
     arch: options.Arch = None,
@@ -92,7 +94,12 @@ def export(
 
 
 def _write_raw(
-    path: Path, precision: Precision, size: str | None, batch: int, images: Path | None, model: Path
+    path: Path,
+    precision: EnginePrecision,
+    size: str | None,
+    batch: int,
+    images: Path | None,
+    model: Path,
 ) -> None:
     from boxforge.runtime.raw import export_raw
 

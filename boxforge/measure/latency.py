@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
+from boxforge.detections import Detections, Stages
 from boxforge.errors import PictureError
 from boxforge.measure.power import metering, power_mode
 from boxforge.recipe import Size, require_count
-from boxforge.runtime.detector import Detector, Overrides, Stages
+from boxforge.runtime.detector import Detector, Overrides
 from boxforge.runtime.pictures import Frame, Picture, as_frames
 
 PAPER_FPS = {"YOLO": 45, "Fast YOLO": 155}
@@ -81,11 +82,11 @@ def measure_latency(
         raise PictureError("There are no pictures to time.")
     source = cycle(frames)
 
-    def call() -> tuple[float, int]:
+    def call() -> tuple[float, list[Detections]]:
         batch = list(islice(source, detector.batch_size))
         started = perf_counter()
         found = detector.batch(batch, **overrides)
-        return perf_counter() - started, sum(map(len, found))
+        return perf_counter() - started, found
 
     first, _ = call()
     warm_ups, end = 0, perf_counter() + _WARM_UP_SECONDS
@@ -99,10 +100,10 @@ def measure_latency(
     boxes, end = 0, perf_counter() + (0 if runs else _SECONDS)
     with metering() as watts:
         while len(totals) < (runs or _LEAST_RUNS) or perf_counter() < end:
-            seconds, count = call()
+            seconds, found = call()
             totals.append(seconds)
-            stages.append(detector.last_stages)
-            boxes += count
+            stages.append(found[0].stages)
+            boxes += sum(map(len, found))
 
     timed = len(totals) * detector.batch_size
     sizes = {Size(*frame.shape[:2]) for frame in frames[:timed]}

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import Unpack
 
-from boxforge.detections import Detections
+from boxforge.detections import Detections, Stages
 from boxforge.errors import BoxforgeError, OptionError
 from boxforge.files import StrPath
 from boxforge.recipe import Encoding, Placement, Size, SizeLike, require_choice
@@ -46,14 +46,6 @@ class Overrides(TypedDict, total=False):
     agnostic: bool | None
     best_class_only: bool | None
     proposal_score: float | None
-
-
-class Stages(NamedTuple):
-    """Seconds. On a GPU, `prepare` only copies the frame: resizing is part of `infer`."""
-
-    prepare: float
-    infer: float
-    finish: float
 
 
 class Detector:
@@ -95,8 +87,6 @@ class Detector:
         """The defaults for every call."""
         self._proposer, regions = proposer, self.spec.regions
         self._chunks = Chunks(self._backend, regions.chunk) if regions and regions.chunk else None
-        self.last_stages = Stages(0.0, 0.0, 0.0)
-        """Where the time of the latest picture or batch went."""
         if not self.spec.trained:
             log.warning("The weights are untrained: its speed is real, but its boxes mean nothing.")
         log.info("Running on %s", str(self))  # a kept log record must not keep the GPU's memory
@@ -247,8 +237,8 @@ class Detector:
                     results[index] = self._read(outputs, row, placed[index].placement, thresholds)
                 prepare, infer = prepare + staged - started, infer + inferred - staged
                 finish += perf_counter() - inferred
-            self.last_stages = Stages(prepare, infer, finish)
-        return [results[index] for index in range(len(placed))]
+        stages = Stages(prepare, infer, finish)
+        return [replace(results[index], stages=stages) for index in range(len(placed))]
 
     def _place(self, frame: Pixels, proposals: ArrayLike | None) -> Placed:
         placement = self.spec.recipe.place(size_of(frame), self.canvas)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
+from boxforge.errors import OptionError
 from boxforge.recipe import Size, SizeLike, require_choice, require_count
 from boxforge.spec import MAX_DETECTIONS, Precision, Spec
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-BackendName = Literal["auto", "tensorrt", "torch", "onnxruntime", "simulation"]
+BackendName = Literal["auto", "tensorrt", "torch", "openvino", "onnxruntime", "simulation"]
 DeviceName = int | Literal["cpu"]
 MAX_BATCH = 256
 
@@ -58,6 +59,8 @@ class Compiled:
 
     @classmethod
     def choose(cls, spec: Spec, options: Options, raw: bool = False) -> "Compiled":
+        if options.precision == "bf16":
+            raise OptionError("Precision bf16 is for the openvino backend. On a GPU, use fp16.")
         slots = options.max_detections or spec.thresholds.max_detections
         spec = replace(spec, thresholds=replace(spec.thresholds, max_detections=slots))
         canvas = spec.recipe.canvas(options.size)

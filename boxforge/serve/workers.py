@@ -101,6 +101,6 @@ class Workers:
                 for each in group:
                     self._detect([each])
             return
-        stages = self._detector.last_stages._asdict()
         for each, found in zip(group, results, strict=True):
-            each.job.future.set_result(Answer(found, each.seconds | stages, len(group)))
+            seconds = each.seconds | found.stages._asdict()
+            each.job.future.set_result(Answer(found, seconds, len(group)))

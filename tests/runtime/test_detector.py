@@ -198,3 +198,17 @@ def test_habits_from_other_libraries_get_the_way_to_say_it_here(spots):
     found = detector(CROWD)
     with pytest.raises(TypeError, match="is a list"):
         found[found.names == "blue"]
+
+
+def test_a_result_keeps_the_timings_of_its_own_run(spots, monkeypatch):
+    now, step = [0.0], [1.0]
+
+    def clock():
+        now[0] += step[0]
+        return now[0]
+
+    monkeypatch.setattr("boxforge.runtime.detector.perf_counter", clock)
+    detector = Detector(spots, device="cpu")
+    first, step[0] = detector(CROWD), 10.0
+    second = detector(CROWD)
+    assert (first.stages.infer, second.stages.infer, first[:1].stages.infer) == (1, 10, 1)

@@ -20,7 +20,7 @@ _LARGEST_FLOAT = 600 << 20  # a larger model's time is in its last layers, which
 def tuned_model(path: Path, content: bytes, int8: bool) -> bytes:
     if len(content) > _LARGEST_FLOAT and not int8:
         return content
-    name = f"{digest(content, int8, _block(), code_digest('graph'))}.graph"
+    name = f"{digest(content, int8, _block(), code_digest('onnx', 'onnx-ir'))}.graph"
     with suppress(OSError):
         cached = cache_folder("cpu") / name
         seal, _, tuned = cached.read_bytes().partition(b"\n")

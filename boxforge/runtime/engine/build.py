@@ -123,7 +123,7 @@ def _obtain(
     platform = Platform(tensorrt.version(), gpu.name if gpu else None, gpu.sm if gpu else sm)
     content = model.read_bytes()
     compiled = Compiled.choose(read_spec(content, model), options, raw)
-    key = digest(content, compiled, platform, code_digest("graph", "kernels", "runtime/engine"))
+    key = digest(content, compiled, platform, code_digest("onnx", "onnx-ir", "polygraphy"))
     try:
         if cached := _from_cache(path := cache_folder("engines") / f"{key}.engine"):
             return cached
