@@ -38,6 +38,22 @@ def append(
     return node.outputs[0]
 
 
+def copy_node(graph: ir.Graph, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
+    """Add a node like this one on other inputs, and give its output. Sort the graph afterwards."""
+    copy = ir.node(node.op_type, inputs, dict(node.attributes), domain=node.domain)
+    graph.append(copy)
+    copy.name = f"{node.name}/{copy.name}"
+    copy.outputs[0].type = node.outputs[0].type
+    return copy.outputs[0]
+
+
+def replace_value(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the readers of `old`, and its name, by which an INT8 plan knows it."""
+    old.name, new.name = new.name, old.name
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, less the optional ones that it leaves out."""
     return [value for value in node.inputs if value is not None]
