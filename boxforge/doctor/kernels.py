@@ -10,7 +10,7 @@ from boxforge.doctor.finding import Finding, attempt
 from boxforge.doctor.forms import Array, run_function, run_kernel, run_preprocess
 from boxforge.errors import CheckError
 from boxforge.kernels import cuda
-from boxforge.kernels.nms import Nms
+from boxforge.kernels.nms import LogitNms, Nms
 from boxforge.kernels.operator import Operator
 from boxforge.kernels.proposals import Proposals
 from boxforge.kernels.roi import RoiAlign, RoiPool, Warp
@@ -32,6 +32,10 @@ def check_kernels(gpu: cuda.Device) -> Iterator[Finding]:
     def boxes(*shape: int) -> Array:
         return np.sort(noise(*shape, 2, 2) * 200, axis=-2).reshape(*shape, 4)
 
+    def logits(*shape: int) -> Array:
+        """So few different ones that two scores are equal or far apart, however they round."""
+        return random.integers(-6, 4, shape).astype(np.float16)
+
     thresholds = [threshold_feeds(Thresholds(0.1, 0.5))[name] for name in THRESHOLD_INPUTS]
     maps = [noise(2, 70, 50, 50), noise(2, 70, 25, 25)]
     cases: dict[str, tuple[Operator, list[Array]]] = {
@@ -39,6 +43,10 @@ def check_kernels(gpu: cuda.Device) -> Iterator[Finding]:
         "NMS, a box for each class": (
             Nms(300, 1),
             [boxes(2, 9, 500), noise(2, 9, 500), *thresholds],
+        ),
+        "NMS from logits": (
+            LogitNms(300, classes=9, anchors=(3, 2), objectness=1),
+            [boxes(2, 1400), logits(2, 30, 20, 20), logits(2, 24, 10, 10), *thresholds],
         ),
         "proposals": (
             Proposals(1500, 300, 0.7, 4.0),

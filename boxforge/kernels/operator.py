@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from typing_extensions import Self
@@ -62,3 +63,8 @@ class Operator(ABC):
 def pitch(channels: int, dtype: str) -> int:
     """Values from one pixel to the next, as in TensorRT's formats HWC8 (FP16) and HWC (FP32)."""
     return channels + -channels % 8 if dtype == "float16" else channels
+
+
+def offsets(*sizes: int) -> list[int]:
+    """Where each part of a workspace starts, aligned for 16-byte loads, and then where it ends."""
+    return [0, *accumulate(size + -size % 16 for size in sizes)]

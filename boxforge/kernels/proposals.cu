@@ -13,7 +13,7 @@
 
 #include <select.cuh>
 
-constexpr int MAX_LEVELS = 8, THREADS = 256, SPAN = 4096;  // SPAN: anchors for one block
+constexpr int THREADS = 256, SPAN = 4096;  // SPAN: anchors for one block
 constexpr int BIN_BITS = 12, BINS = 1 << BIN_BITS;
 
 // proposals.py lays this out. Each array of the workspace runs over [batch, levels] first.
@@ -25,6 +25,7 @@ struct Problem {
     unsigned* bins;                   // [.., BINS]
     int* counts;                      // of the boxes that each level kept
     Key* keys;                        // [batch, anchors of all levels]
+    Key* windows;                     // [.., 2 * WINDOW]
     Kept kept;                        // [.., slots]; a label is an anchor's row
     int starts[MAX_LEVELS + 1];       // each level's first row, and then the end
     int levels, considered, slots;
@@ -100,14 +101,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) proposals_collect(const Pr
 
 extern "C" __global__ void __launch_bounds__(CHUNK, 1) proposals_select(const Problem problem) {
     const size_t picture = blockIdx.y, list = picture * problem.levels + blockIdx.x;
-    const size_t first = picture * problem.starts[problem.levels], slot = list * problem.slots;
-    const Kept out = {problem.kept.boxes + slot, problem.kept.scores + slot, problem.kept.labels + slot};
+    const size_t first = picture * problem.starts[problem.levels];
+    const Kept out = problem.kept.from(list * problem.slots);
     const Rules rules = {problem.iou, true, unsigned(problem.considered), problem.slots};
     const Key* keys = problem.keys + first + problem.starts[blockIdx.x];
     const float4* boxes = problem.boxes + first;
     const float least_side = problem.least_side;
 
-    const int kept = suppress(keys, problem.tallies[list], rules, out, [&](unsigned row) {
+    Key* windows = problem.windows + list * 2 * WINDOW;
+    const int kept = suppress(keys, problem.tallies[list], windows, rules, out, [&](unsigned row) {
         const float4 box = boxes[row];
         return Candidate{box, int(row), box.z - box.x >= least_side && box.w - box.y >= least_side};
     });

@@ -7,12 +7,13 @@ from itertools import accumulate
 
 from boxforge.kernels import cuda
 from boxforge.kernels.compiler import kernel
-from boxforge.kernels.nms import KEY_BYTES, TALLY_BYTES
-from boxforge.kernels.operator import Buffer, Operator, Shape
+from boxforge.kernels.nms import KEY_BYTES, MAX_LEVELS, SELECTION, TALLY_BYTES, selection_bytes
+from boxforge.kernels.operator import Buffer, Operator, Shape, offsets
 
-MAX_LEVELS = 8
+__all__ = ["MAX_LEVELS", "Proposals"]
+
 _THREADS, _SPAN, _BINS = 256, 4096, 4096
-_SCRATCH = ("tallies", "bins", "counts", "keys", "kept_boxes", "kept_logits", "kept_rows")
+_SCRATCH = ("tallies", "bins", "counts", "keys", *SELECTION)
 
 
 class _Problem(Structure):
@@ -57,16 +58,16 @@ class Proposals(Operator):
     ) -> None:
         boxes, least_score, *logits = inputs
         batch, levels, anchors = boxes.shape[0], len(logits), [each.shape[1] for each in logits]
-        offsets = self._offsets([buffer.shape for buffer in inputs])
+        starts = self._offsets([buffer.shape for buffer in inputs])
         problem = _Problem(
             tuple(each.address for each in logits),
             boxes.address,
             least_score.address,
-            *(workspace + offset for offset in offsets[:-1]),
+            *(workspace + start for start in starts[:-1]),
             (0, *accumulate(anchors)),
             *(levels, self.considered, self.slots, self.iou, self.least_side),
         )
-        cuda.clear(workspace, offsets[_SCRATCH.index("counts")] // 4, stream)
+        cuda.clear(workspace, starts[_SCRATCH.index("counts")] // 4, stream)
         spread = (-(-max(anchors) // _SPAN), batch * levels)
         for step, grid, threads, results in (
             ("count", spread, _THREADS, ()),
@@ -81,7 +82,5 @@ class Proposals(Operator):
         """Of each part of `_SCRATCH`, and then of the end."""
         batch, anchors, _ = inputs[0]
         lists = batch * (len(inputs) - 2)
-        kept = lists * self.slots
         sizes = [lists * TALLY_BYTES, lists * _BINS * 4, lists * 4, batch * anchors * KEY_BYTES]
-        sizes += [kept * 16, kept * 4, kept * 4]
-        return [0, *accumulate(size + -size % 16 for size in sizes)]
+        return offsets(*sizes, *selection_bytes(lists, self.slots))

@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 from boxforge.doctor import forms
-from boxforge.kernels.nms import Nms
+from boxforge.kernels.nms import WINDOW, Nms
 from boxforge.runtime.backends.base import Outputs
 from boxforge.runtime.backends.host import threshold_feeds
 from boxforge.spec import THRESHOLD_INPUTS, Thresholds
@@ -185,3 +185,22 @@ def test_the_kernel_does_not_depend_on_the_order_of_its_threads(emulator, gpu, s
     assert_matches_torchvision(
         run_kernel(gpu, boxes, scores, thresholds), boxes, scores, thresholds
     )
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("spread", ["even", "equal", "two values", "one outlier"])
+def test_candidates_beyond_one_window_come_in_order(emulator, gpu, spread, backwards):
+    """Equal and nearly equal scores share a bin, which is then divided, down to single rows."""
+    emulator.backwards, count = backwards, 2 * WINDOW + 5000
+    random = np.random.default_rng(0)
+    scores = {
+        "even": random.uniform(0.3, 1, count),
+        "equal": np.full(count, 0.5),
+        "two values": random.choice([0.5, 0.75], count, p=[0.7, 0.3]),
+        "one outlier": np.append(0.5 + random.integers(0, 40, count - 1) * 2.0**-24, 1e30),
+    }[spread].astype(np.float32)[None, None]
+    boxes = disjoint(60)[:, random.integers(0, 20, count)]
+    boxes[0, random.choice(count, 40, replace=False)] = disjoint(60)[0, 20:]  # survivors throughout
+    outputs = run_kernel(gpu, boxes, scores, Thresholds())
+    assert outputs.counts.tolist() == [60]
+    assert_matches_torchvision(outputs, boxes, scores, Thresholds())

@@ -8,7 +8,7 @@ import onnx.parser
 import onnx_ir as ir
 
 from boxforge.graph.operators import nms, proposals, regions
-from boxforge.kernels.nms import Nms
+from boxforge.kernels.nms import LogitNms, Nms
 from boxforge.kernels.operator import Operator
 from boxforge.kernels.proposals import Proposals
 from boxforge.kernels.roi import RegionOperator
@@ -46,6 +46,8 @@ def _body(node: ir.Node, dense: bool) -> str:
     if node.op_type == Nms.name:
         return nms.body(bool(node.attributes.get_int("own_boxes")))
     operator = operator_of(node)
+    if isinstance(operator, LogitNms):
+        return nms.logit_body(operator)
     if isinstance(operator, Proposals):
         return proposals.body(operator, len(node.inputs) - 2, dense)
     assert isinstance(operator, RegionOperator)

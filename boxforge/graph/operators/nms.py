@@ -1,5 +1,7 @@
 """NMS, and the shortlist before it, in standard operators. The GPU form is kernels/nms.cu."""
 
+from boxforge.kernels.nms import LogitNms
+
 # bound: [batch, anchors, cells], no less than any score of that cell. Gives the cells that could
 # pass in any picture. NaN passes, so that NMS reports it; so does cell 0, so that no tensor after
 # this one is empty.
@@ -20,8 +22,10 @@ SHORTLIST = """(bound, score) => (cells) {
 
 # Gives the outputs that `spec.output_layout` describes, best first. Equal scores go by class, then
 # by row; when agnostic, by row alone. Unused slots hold zeros and class -1.
-_START = """(boxes, scores, score, iou, max_detections, agnostic, best_class_only)
-       => (count, kept_boxes, kept_scores, class_ids, status) {
+_SIGNATURE = """(boxes, {}, score, iou, max_detections, agnostic, best_class_only)
+       => (count, kept_boxes, kept_scores, class_ids, status) {{"""
+
+_START = """
     axis0 = Constant <value_ints = [0]> ()
     axis1 = Constant <value_ints = [1]> ()
     axis2 = Constant <value_ints = [2]> ()
@@ -152,4 +156,39 @@ _END = """
 
 
 def body(own_boxes: bool) -> str:
-    return _START + (_OWN_BOXES if own_boxes else _SHARED_BOXES) + _END
+    suppression = _OWN_BOXES if own_boxes else _SHARED_BOXES
+    return _SIGNATURE.format("scores") + _START + suppression + _END
+
+
+def logit_body(operator: LogitNms) -> str:
+    """Every score from the maps of logits, and then the same NMS."""
+    levels = range(len(operator.anchors))
+    maps, parts = (", ".join(f"{name}{n}" for n in levels) for name in ("map", "scores"))
+    scores = "".join(_level_scores(operator, level) for level in levels)
+    scores += f"scores = Concat <axis = 2> ({parts})"
+    return _SIGNATURE.format(maps) + scores + _START + _SHARED_BOXES + _END
+
+
+def _level_scores(operator: LogitNms, n: int) -> str:
+    anchors, classes = int(operator.anchors[n]), operator.classes
+
+    def factor(name: str, start: int, width: int) -> str:
+        """The sigmoids of `width` channels for each anchor, as [batch, width, anchors * cells]."""
+        return f"""
+            {name}_start = Constant <value_ints = [{start}]> ()
+            {name}_end = Constant <value_ints = [{start + anchors * width}]> ()
+            {name}_axis = Constant <value_ints = [1]> ()
+            {name}_by_anchor = Constant <value_ints = [0, {anchors}, {width}, -1]> ()
+            {name}_by_row = Constant <value_ints = [0, {width}, -1]> ()
+            {name}_half = Slice (map{n}, {name}_start, {name}_end, {name}_axis)
+            {name}_logits = Cast <to = 1> ({name}_half)
+            {name}_grouped = Reshape ({name}_logits, {name}_by_anchor)
+            {name}_turned = Transpose <perm = [0, 2, 1, 3]> ({name}_grouped)
+            {name}_rows = Reshape ({name}_turned, {name}_by_row)
+            {name} = Sigmoid ({name}_rows)
+        """
+
+    if not operator.objectness:
+        return factor(f"scores{n}", 0, classes)
+    factors = factor(f"classes{n}", 0, classes) + factor(f"objects{n}", anchors * classes, 1)
+    return f"{factors} scores{n} = Mul (classes{n}, objects{n})\n"
