@@ -84,7 +84,9 @@ def run_function(operator: Operator, *arrays: Array, dense: bool = True) -> list
 def run_preprocess(
     gpu: cuda.Device, frames: list[Pixels], recipe: Recipe, canvas: Size, half: bool = False
 ) -> Array:
-    form = (len(frames), 3, *canvas), np.float16 if half else np.float32
+    """The images as the network gets them: packed if `half`, and otherwise as planes."""
+    sides = (*canvas, preprocess.PACKED_CHANNELS) if half else (3, *canvas)
+    form = (len(frames), *sides), np.float16 if half else np.float32
     with scratch(gpu) as device:
         staging = Staging(device.resources, len(frames), sum(map(host_bytes, frames)))
         staging.write([Placed(f, recipe.place(size_of(f), canvas)) for f in frames], Thresholds())

@@ -41,7 +41,7 @@ def changed(
     node = parameter.producer()
     assert node is not None
     source, *grid = operands(node)
-    grid = [changed(graph, g, change_scales) if np.size(constant_of(g)) > 1 else g for g in grid]
+    grid = [changed(graph, g, change_scales) if _is_list(g) else g for g in grid]
     return copy_node(graph, node, changed(graph, source, change, change_scales), *grid)
 
 
@@ -53,5 +53,9 @@ def _stored(parameter: ir.Value) -> NDArray[Any] | None:
     source, *grid = operands(node)
     if any(part.const_value is None for part in grid):
         return None
-    by_output = np.size(constant_of(grid[0])) == 1 or node.attributes.get_int("axis", 1) == 0
+    by_output = not _is_list(grid[0]) or node.attributes.get_int("axis", 1) == 0
     return _stored(source) if by_output else None
+
+
+def _is_list(constant: ir.Value) -> bool:
+    return np.asarray(constant_of(constant)).size > 1

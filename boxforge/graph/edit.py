@@ -59,6 +59,13 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def shape_for_one(value: ir.Value) -> tuple[int, ...] | None:
+    """Its shape for a batch of one image, or None if that is not known."""
+    if not value.shape or not ir.Shape(value.shape[1:]).is_static():
+        return None
+    return 1, *ir.Shape(value.shape[1:]).numpy()
+
+
 def tidy(model: ir.Model) -> None:
     """Drop what no output needs, and make every name unique."""
     common.RemoveUnusedNodesPass()(model)

@@ -1,5 +1,6 @@
 """Compute ahead of time whatever depends only on weights and on shapes that are known."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,12 @@ def _evaluate(node: ir.Node) -> list[NDArray[Any]] | None:
     has_body = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
     if node.domain or has_body or not all(value.const_value is not None for value in inputs):
         return None
-    feeds = {str(value.name): constant_of(value) for value in inputs}
+    return run_node(node, {})
+
+
+def run_node(node: ir.Node, given: Mapping[ir.Value, NDArray[Any]]) -> list[NDArray[Any]]:
+    """The outputs of a standard node. Its inputs that are not `given` must be constants."""
+    feeds = {str(value.name): given.get(value, constant_of(value)) for value in operands(node)}
     graph = onnx.helper.make_graph(
         [ir.to_proto(node)],
         "fold",

@@ -10,17 +10,24 @@ from boxforge.graph.fold import fold_constants
 from boxforge.graph.half import convert_to_half
 from boxforge.graph.int8.plan import stored_plan
 from boxforge.graph.int8.tensorrt import check_rules, quantize_for_tensorrt
+from boxforge.graph.logits import give_logits_to_nms
 from boxforge.graph.oldest_parser import suit_oldest_parser
 from boxforge.graph.operators import DOMAIN, SHORTLIST
+from boxforge.graph.packed_input import pack_input
 from boxforge.graph.plugins import mark_plugins
 from boxforge.graph.shapes import fix_inputs, settle_shapes
+from boxforge.graph.split import split_convolutions
 from boxforge.graph.tail import declare_outputs, nms_node
+from boxforge.graph.upsample import convolve_before_upsampling
 from boxforge.kernels.table import KERNELS
 from boxforge.recipe import Size
 from boxforge.spec import Precision
 
 # Their output's shape, or the work that they do, depends on data; a CUDA graph cannot hold that.
 _UNCAPTURABLE = frozenset(["If", "Loop", "Scan", "NonZero", "NonMaxSuppression", SHORTLIST])
+# These rewrites add kernels, so they leave small maps alone. A convolution of fewer pixels hardly
+# fills a GPU even when whole, and a joined map of fewer values is under a megabyte in FP16.
+_LEAST_SPLIT_PIXELS, _LEAST_JOINED_VALUES = 1024, 500_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,10 @@ class Target:
     """How many each picture has in a run, if the model takes them."""
     fused_norms: bool = True
     """Whether LayerNormalization may stay one node."""
+    packed_input: bool = False
+    """Take the images as [batch, height, width, 4], as the preprocessing kernel can write them."""
+    logit_nms: bool = False
+    """Give NMS the head's FP16 logits in the place of scores, if the head allows it."""
 
 
 def lower(source: ir.Model, target: Target) -> ir.Model:
@@ -74,6 +85,13 @@ def lower(source: ir.Model, target: Target) -> ir.Model:
             model, stored_plan(source, "tensorrt"), half=True, half_input=target.half_input
         )
         check_rules(graph)
+    # These come after the INT8 plan, which knows the layers by their names in the file.
+    split_convolutions(model, _LEAST_SPLIT_PIXELS)
+    convolve_before_upsampling(model, _LEAST_JOINED_VALUES, together=True)
+    if target.logit_nms and not target.raw:
+        give_logits_to_nms(model)
+    if target.packed_input:
+        pack_input(model)
     suit_oldest_parser(graph, target.fused_norms)
     tidy(model)
     graph.inputs[:] = [value for value in graph.inputs if value.uses()]

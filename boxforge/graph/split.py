@@ -4,11 +4,13 @@ In a channels-last layout a Split copies the whole map, and a Concat of its part
 Separate convolutions do the same arithmetic, and each can write straight into the Concat.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from boxforge.graph.convolutions import weights_of, with_outputs
-from boxforge.graph.edit import constant_of, copy_node, operands, replace_value, tidy
+from boxforge.graph.edit import constant_of, copy_node, operands, replace_value, shape_for_one, tidy
 
 _ELEMENTWISE = frozenset(
     "Add Clip Div Elu Erf HardSigmoid HardSwish LeakyRelu Mish Mul Relu Sigmoid Softplus Sub "
@@ -16,12 +18,17 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def split_convolutions(model: ir.Model) -> None:
-    """Needs no shapes. Tensors keep their names but layers do not, so apply an INT8 plan first."""
+def split_convolutions(model: ir.Model, least_pixels: int = 0) -> None:
+    """Rewrite every such Split, but for those of a map known to have fewer than `least_pixels`.
+
+    Tensors keep their names but layers do not, so apply an INT8 plan first.
+    """
     graph = model.graph
     for node in list(graph):
         if node.op_type == "Split" and node.attributes.get_int("axis", 0) in (1, -3):
-            _split(graph, node)
+            shape = shape_for_one(operands(node)[0])
+            if shape is None or math.prod(shape[2:]) >= least_pixels:
+                _split(graph, node)
     graph.sort()
     tidy(model)
 

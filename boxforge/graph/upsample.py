@@ -6,10 +6,12 @@ Each new convolution takes its own columns of the weights. The coarse map's shar
 quarter of the arithmetic, and the joined map is never written.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
-from boxforge.graph.convolutions import changed, weights_of
+from boxforge.graph.convolutions import weights_of
 from boxforge.graph.edit import (
     add_constant,
     append,
@@ -17,23 +19,32 @@ from boxforge.graph.edit import (
     copy_node,
     operands,
     replace_value,
+    shape_for_one,
     tidy,
 )
 
 _KEEP_CHANNELS = frozenset("HardSwish LeakyRelu MaxPool Mish Relu Sigmoid Softplus Tanh".split())
 
 
-def convolve_before_upsampling(model: ir.Model) -> None:
-    """Needs no shapes. It leaves alone the layers that are in Q/DQ, so apply an INT8 plan first."""
+def convolve_before_upsampling(
+    model: ir.Model, least_values: int = 0, together: bool = False
+) -> None:
+    """Rewrite every such Concat, but for those of a map known to hold fewer than `least_values`.
+
+    With `together`, the convolutions that read one Concat share one convolution of the coarse map
+    and one upsample. Layers in Q/DQ are left alone, so apply an INT8 plan first.
+    """
     graph = model.graph
     for node in list(graph):
         if node.op_type == "Concat" and node.attributes.get_int("axis") in (1, -3):
-            _rewrite(graph, node)
+            shape = shape_for_one(node.outputs[0])
+            if shape is None or math.prod(shape) >= least_values:
+                _rewrite(graph, node, together)
     graph.sort()
     tidy(model)
 
 
-def _rewrite(graph: ir.Graph, concat: ir.Node) -> None:
+def _rewrite(graph: ir.Graph, concat: ir.Node, together: bool) -> None:
     parts, joined = operands(concat), concat.outputs[0]
     upsampled = [part for part in parts if _is_upsampled(part)]
     if len(parts) != 2 or len(upsampled) != 1 or joined.is_graph_output():
@@ -48,17 +59,17 @@ def _rewrite(graph: ir.Graph, concat: ir.Node) -> None:
     else:
         skip, coarse_columns, skip_columns = parts[0], slice(-count, None), slice(-count)
 
-    for conv in convs:
-        _, weights, *bias = operands(conv)
-        small = copy_node(graph, conv, coarse, _columns(graph, weights, coarse_columns))
-        large = copy_node(graph, conv, skip, _columns(graph, weights, skip_columns), *bias)
-        total = append(
-            graph,
-            "Add",
-            large,
-            _resized(graph, resize, small, len(np.asarray(constant_of(weights)))),
-        )
-        replace_value(conv.outputs[0], total)
+    for group in [convs] if together else [[conv] for conv in convs]:
+        matrices = [np.asarray(constant_of(conv.inputs[1])) for conv in group]
+        stacked = np.concatenate([matrix[:, coarse_columns] for matrix in matrices])
+        small = copy_node(graph, group[0], coarse, add_constant(graph, f"{coarse.name}/w", stacked))
+        large, end = _resized(graph, resize, small, len(stacked)), 0
+        for conv, matrix in zip(group, matrices, strict=True):
+            start, end = end, end + len(matrix)
+            share = append(graph, "Slice", large, [start], [end], [1]) if group[1:] else large
+            weights = add_constant(graph, f"{skip.name}/w", matrix[:, skip_columns].copy())
+            rest = copy_node(graph, conv, skip, weights, *conv.inputs[2:])
+            replace_value(conv.outputs[0], append(graph, "Add", rest, share))
 
 
 def _resized(graph: ir.Graph, resize: ir.Node, source: ir.Value, channels: int) -> ir.Value:
@@ -75,10 +86,6 @@ def _resized(graph: ir.Graph, resize: ir.Node, source: ir.Value, channels: int) 
         )
         sizes = append(graph, "Concat", batch, [channels], sides, axis=0)
     return copy_node(graph, resize, source, roi, scales, sizes)
-
-
-def _columns(graph: ir.Graph, weights: ir.Value, columns: slice) -> ir.Value:
-    return changed(graph, weights, lambda array: array[:, columns])
 
 
 def _is_upsampled(value: ir.Value) -> bool:

@@ -9,14 +9,23 @@ import numpy as np
 
 from boxforge.errors import BuildError
 from boxforge.kernels import PLUGIN_VERSION, tensorrt
-from boxforge.kernels.operator import Buffer, Operator
+from boxforge.kernels.operator import Buffer, Operator, pitch
+from boxforge.kernels.preprocess import PACKED_CHANNELS
 from boxforge.kernels.table import KERNELS
 
 trt = tensorrt.load()
 _INTERFACES = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 _TYPES = {name: getattr(trt, name) for name in ("float32", "float16", "int32")}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
-_CHANNELS_LAST = {"float32": "HWC", "float16": "HWC8"}
+
+
+def _channels_last(dtype: str, channels: int) -> Any:
+    """HWC and HWC8 are the same in memory if no channel is spare.
+
+    TensorRT 10.3 has only HWC8 for FP16, whereas TensorRT-RTX copies a map twice to make it.
+    """
+    unpadded = tensorrt.module_name() == tensorrt.RTX and 0 < channels == pitch(channels, dtype)
+    return trt.TensorFormat.HWC if dtype == "float32" or unpadded else trt.TensorFormat.HWC8
 
 
 class _Fields:
@@ -76,10 +85,10 @@ class Plugin(*_INTERFACES):  # type: ignore[misc]
             wanted = self.operator.output_types(types)[position - inputs]
         elif (fixed := self.operator.input_type(position)) is not None:
             wanted = fixed
-        elif (wanted := types[1]) not in _CHANNELS_LAST:
+        elif (wanted := types[1]) not in ("float32", "float16"):
             return False
-        elif self.operator.is_channels_last(position):
-            layout = getattr(trt.TensorFormat, _CHANNELS_LAST[wanted])
+        if position < inputs and self.operator.is_channels_last(position):
+            layout = _channels_last(wanted, tensors[position].desc.dims[1])
         return bool(types[position] == wanted and tensors[position].desc.format == layout)
 
     def configure_plugin(self, inputs: Any, outputs: Any) -> None:
@@ -119,6 +128,13 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined, misc]
 
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
         return Plugin(self._kind.from_fields({field.name: field.data for field in fields}))
+
+
+def declare_packed_input(network: Any) -> None:
+    """Tell TensorRT-RTX that FP16 images lie channels last. See `graph.packed_input`."""
+    images = network.get_input(0)
+    if images.dtype == trt.float16 and images.shape[1] == PACKED_CHANNELS:
+        images.allowed_formats = 1 << int(trt.TensorFormat.HWC)
 
 
 @functools.cache  # registers once, and keeps the creators alive for the registry

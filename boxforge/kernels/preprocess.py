@@ -13,8 +13,10 @@ PICTURE = struct.Struct("<Q3q7i4x")
 ENCODINGS = get_args(Encoding)
 WORD_BYTES = 16
 """`upload` moves words of this size. The buffer starts with their number, as a uint32."""
+PACKED_CHANNELS = 4
+"""FP16 images are [batch, height, width, 4], and FP32 ones [batch, 3, height, width]."""
 
-_THREADS = 256
+_UPLOAD_THREADS, _TILE = 256, 128
 _UPLOAD_BLOCKS = 64  # 256 KiB in flight: enough to fill the bus
 
 
@@ -25,9 +27,16 @@ class _Recipe(Structure):
     )
 
 
+def image_bytes(canvas: Size, half: bool) -> int:
+    """What `enqueue` writes for each image."""
+    return canvas.height * canvas.width * (PACKED_CHANNELS * 2 if half else 3 * 4)
+
+
 def enqueue_upload(pinned: int, device: int, stream: int) -> None:
     arguments = (c_void_p(pinned), c_void_p(device))
-    cuda.launch(kernel("preprocess.cu", "upload"), (_UPLOAD_BLOCKS, 1), _THREADS, stream, arguments)
+    cuda.launch(
+        kernel("preprocess.cu", "upload"), (_UPLOAD_BLOCKS, 1), _UPLOAD_THREADS, stream, arguments
+    )
 
 
 def enqueue(
@@ -45,5 +54,5 @@ def enqueue(
         *canvas, interpolation, recipe.channels == "rgb", half, *recipe.normalisation
     )
     arguments = (c_void_p(pictures), settings, c_void_p(images))
-    grid = (-(-canvas.height * canvas.width // _THREADS), batch)
-    cuda.launch(kernel("preprocess.cu", "preprocess"), grid, _THREADS, stream, arguments)
+    grid = (canvas.height * -(-canvas.width // _TILE), batch)
+    cuda.launch(kernel("preprocess.cu", "preprocess"), grid, _TILE, stream, arguments)

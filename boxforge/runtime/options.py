@@ -74,10 +74,16 @@ class Compiled:
         batch: int | None,
         half_input: bool = True,
         fused_norms: bool = True,
+        logit_nms: bool = True,
     ) -> "ir.Model":
-        """The graph for one batch size, or for any."""
+        """The graph for one batch size, or for any.
+
+        Without `half_input` it takes FP32 planes, as the CPU prepares them. Without `logit_nms` it
+        computes every score, for an NMS that is not our kernel.
+        """
         from boxforge.graph.lower import Target, lower
 
+        half_input = half_input and self.half_input
         return lower(
             model,
             Target(
@@ -86,14 +92,17 @@ class Compiled:
                 batch,
                 self.slots,
                 self.raw,
-                half_input and self.half_input,
+                half_input,
                 self.spec.proposals_per_run,
                 fused_norms,
+                packed_input=half_input,
+                logit_nms=logit_nms,
             ),
         )
 
     @property
     def half_input(self) -> bool:
+        """Whether the images are FP16 [batch, height, width, 4], and not FP32 planes."""
         return self.precision != "fp32" and not self.raw
 
     @property

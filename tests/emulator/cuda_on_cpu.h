@@ -25,6 +25,7 @@ using std::min;
 
 struct dim3 { unsigned x, y, z; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 static dim3 threadIdx, blockIdx, blockDim, gridDim;

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -21,13 +23,14 @@ def joined(net, channels=5, factor=2, by_size=False, first=True, mode="nearest",
 def test_the_joined_map_is_never_made(seed):
     net = Network(seed)
     channels, factor, readers = map(int, net.random.integers([1, 2, 1], [9, 4, 3]))
-    by_size, first, bias = net.random.random(3) < 0.5
+    by_size, first, bias, together = net.random.random(4) < 0.5
     torchs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     source = joined(net, channels, factor, by_size, first, **(torchs if seed % 2 else {}))
     results = [net.conv(source, channels + 4, 3 + n, bias=bias) for n in range(readers)]
-    net.rewritten(convolve_before_upsampling, *results)
+    net.rewritten(partial(convolve_before_upsampling, together=together), *results)
     resizes = [node for node in net.graph if node.op_type == "Resize"]
-    assert [[user.op_type for user in node.successors()] for node in resizes] == [["Add"]] * readers
+    expected = [["Slice"] * readers] if together and readers > 1 else [["Add"]] * readers
+    assert [[user.op_type for user in node.successors()] for node in resizes] == expected
 
 
 @pytest.mark.parametrize(

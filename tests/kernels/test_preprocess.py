@@ -8,9 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from boxforge.doctor.forms import run_preprocess
+from boxforge.doctor.forms import run_preprocess, scratch
 from boxforge.recipe import Recipe, Size
 from boxforge.runtime.preprocess import preprocess
+from boxforge.runtime.surface import surface
 
 
 def on_host(frames, recipe, canvas):
@@ -116,9 +117,32 @@ def test_each_channel_has_its_own_mean_std_and_fill(run, channels):
     assert image[:, :, 0].tolist() == [[(first - 1) / 2, 4], [5, 2], [(last - 3) / 8, 1]]
 
 
-def test_fp16_is_fp32_rounded(gpu):
+def test_fp16_is_fp32_rounded_with_its_channels_last_and_a_fourth_of_zeros(gpu):
     frames, canvas = [noise(np.random.default_rng(0), 50, 31)], Size(32, 64)
     full, half = (
         run_preprocess(gpu, frames, Recipe(canvas), canvas, half) for half in (False, True)
     )
-    np.testing.assert_array_equal(half, full.astype(np.float16))
+    np.testing.assert_array_equal(half[..., :3], full.transpose(0, 2, 3, 1).astype(np.float16))
+    assert half[..., 3:].tobytes() == bytes(32 * 64 * 2)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_pixels_read_through_shared_memory_are_those_read_in_place(gpu, seed):
+    """The kernel stages a crop at any alignment, but not one whose pixels lie five bytes apart."""
+    random = np.random.default_rng(seed)
+    encoding, depth = [("bgr", 3), ("nv12", 1), ("yuyv", 2)][seed % 3]
+    height, width = random.integers(1, 40) * 2, random.choice([2, 90, 334, 1300, 5000])
+    shape = (height * 3 // 2 if encoding == "nv12" else height, int(width), depth)
+    pixels = random.integers(0, 256, shape, np.uint8)
+    canvas = Size(int(random.integers(2, 30)), int(random.choice([7, 128, 300])))
+    recipe = Recipe(canvas, random.choice(["letterbox", "stretch"]), list(ORACLES)[seed % 4])
+    with scratch(gpu) as device:
+        frames = []
+        for step in (depth, 5):
+            start, gap = map(int, random.integers(0, 16, 2))
+            strides = (shape[1] * step + gap, step, 1)
+            memory = random.integers(0, 256, start + shape[0] * strides[0], np.uint8)
+            np.ndarray(shape, np.uint8, memory, start, strides)[...] = pixels
+            frames.append(surface(device.put(memory) + start, shape, strides, encoding, None))
+        staged, in_place = run_preprocess(gpu, frames, recipe, canvas)
+    np.testing.assert_array_equal(staged, in_place)

@@ -74,9 +74,8 @@ class GpuBackend(Backend):
             try:
                 self._borrow = Borrower(gpu, self._stream, self._lasting)
                 self._network = load(self._lasting)
-                values = self.batch * 3 * compiled.canvas.height * compiled.canvas.width
                 self._images = self._lasting.device_memory(
-                    values * (2 if compiled.half_input else 4)
+                    self.batch * preprocess.image_bytes(compiled.canvas, compiled.half_input)
                 )
                 self._results = Results(self._lasting, self.batch, compiled.slots, mapped)
             except BaseException:

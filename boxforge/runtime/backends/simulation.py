@@ -19,17 +19,20 @@ class SimulationBackend(SessionBackend):
     dense = True
 
     def __init__(self, path: Path, options: Options) -> None:
-        lowered, compiled = lowered_with_functions(path, options)
+        lowered, compiled = lowered_with_functions(path, options, logit_nms=True)
         session = open_session(lowered, simulate=True)
         super().__init__(session, compiled.spec, compiled.canvas, compiled.batch)
         self.precision = compiled.precision
 
 
-def lowered_with_functions(path: Path, options: Options) -> tuple[ir.Model, Compiled]:
+def lowered_with_functions(
+    path: Path, options: Options, logit_nms: bool = False
+) -> tuple[ir.Model, Compiled]:
     """The graph for a GPU, with each plugin's function in its place."""
     model, spec = read_model(path)
     compiled = Compiled.choose(spec, options)
-    lowered = compiled.lower(model, None if compiled.batch > 1 else 1, half_input=False)
+    batch = None if compiled.batch > 1 else 1
+    lowered = compiled.lower(model, batch, half_input=False, logit_nms=logit_nms)
     declare_outputs(lowered.graph, "batch", None)
     attach_functions(lowered, dense=True)
     return lowered, compiled
