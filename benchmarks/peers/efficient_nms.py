@@ -19,7 +19,7 @@ def efficient_nms(model, batch, score=0.25):
     tensorrt.load().init_libnvinfer_plugins(tensorrt.logger(), "")
     portable, spec = read_model(model)
     compiled = Compiled.choose(spec, Options(batch=batch))
-    lowered = compiled.lower(portable, batch)
+    lowered = compiled.lower(portable, batch, logit_nms=False)
     graph, op = lowered.graph, partial(append, lowered.graph)
     boxes, scores = graph.outputs[0].producer().inputs[:2]
     fields = {"score_threshold": score, "iou_threshold": spec.thresholds.iou, "box_coding": 0}

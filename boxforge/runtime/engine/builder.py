@@ -44,6 +44,10 @@ class Order:
 def compile_plan(model: "ir.Model", order: Order) -> bytes:
     import onnx_ir as ir
 
+    from boxforge.graph.packed_input import without_transpose
+
+    if tensorrt.module_name() == tensorrt.RTX:  # the child gives it the input's layout instead
+        model = without_transpose(model)
     if not find_spec("polygraphy"):
         raise UnavailableError("Building an engine needs Polygraphy: pip install polygraphy")
     with tempfile.TemporaryDirectory(prefix="boxforge-") as name:
@@ -115,6 +119,7 @@ def _build(order: Order) -> None:
     if tensorrt.module_name() == tensorrt.RTX:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
+        plugins.declare_packed_input(network)
         targets = [divmod(order.sm, 10)] if order.sm and order.device is None else None
         use_gpu = order.device is not None
         create = CreateConfigRTX(use_gpu=use_gpu, compute_capabilities=targets, profiles=[profile])
