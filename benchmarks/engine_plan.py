@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,10 +53,11 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, layers):
+        """Megabytes are rounded up, so that rounding meets no target."""
         return cls(
             sum(layer.kernels for layer in layers),
-            round(sum(layer.bytes for layer in layers) / 1e6, 1),
-            round(sum(layer.bytes for layer in layers if not layer.has_weights) / 1e6, 1),
+            math.ceil(sum(layer.bytes for layer in layers) / 1e5) / 10,
+            math.ceil(sum(layer.bytes for layer in layers if not layer.has_weights) / 1e5) / 10,
         )
 
 
@@ -66,9 +68,9 @@ TARGETS = {"yolov5n": Counts(76, 70, 15), "YOLOv8s": Counts(101, 160, 15)}
 def layers_in(log):
     layers = {}  # the log lists them more than once
     for match in _LAYER.finditer(log):
-        tensors, is_plugin = _TENSOR.findall(match["inputs"] + match["outputs"]), False
-        if match["kind"] == "custom_layer":  # its workspace is listed as an output of bytes
-            tensors, is_plugin = [each for each in tensors if each[1] != "UInt8"], True
+        tensors = _TENSOR.findall(match["inputs"] + match["outputs"])
+        if is_plugin := match["kind"] == "custom_layer":  # its workspace is an output of bytes
+            tensors = [each for each in tensors if each[1] != "UInt8"]
         size = sum(
             math.prod(map(int, re.findall(r"\d+", sides))) * ITEM_BYTES[dtype]
             for sides, dtype in tensors
@@ -139,6 +141,7 @@ def ultralytics_export(checkpoint):
 def _export_in_fp16(checkpoint):
     from tests.oracles.ultralytics import library
 
+    warnings.simplefilter("ignore")  # the tracer's
     copy = shutil.copy(checkpoint, checkpoint.with_stem("ultralytics-fp16"))
     return library().YOLO(copy).export(format="onnx", half=True, imgsz=CANVAS.height)
 

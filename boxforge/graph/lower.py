@@ -86,7 +86,8 @@ def lower(source: ir.Model, target: Target) -> ir.Model:
         )
         check_rules(graph)
     # These come after the INT8 plan, which knows the layers by their names in the file.
-    split_convolutions(model, _LEAST_SPLIT_PIXELS)
+    if target.precision != "int8":  # there each part would also add its own conversions
+        split_convolutions(model, _LEAST_SPLIT_PIXELS)
     convolve_before_upsampling(model, _LEAST_JOINED_VALUES, together=True)
     if target.logit_nms and not target.raw:
         give_logits_to_nms(model)

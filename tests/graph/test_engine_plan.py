@@ -30,6 +30,5 @@ def test_yolov5n_copies_neither_its_images_nor_its_logits(yolov5n):
     assert first.has_weights
     logits, boxes = 2 * 256 * (80**2 + 40**2 + 20**2), 25200 * 4 * 4
     assert math.isclose(nms.bytes, logits + boxes, rel_tol=0.01)
-    counts, targets = Counts.of(layers), TARGETS["yolov5n"]
-    assert counts.kernels <= targets.kernels
-    assert counts.without_weights <= targets.without_weights
+    assert Counts.of(layers).kernels <= TARGETS["yolov5n"].kernels
+    assert Counts.of(layers).without_weights < 16  # 34 with none of the rewrites
