@@ -1,3 +1,4 @@
+import logging
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +16,14 @@ from boxforge.spec import EnginePrecision
 
 if TYPE_CHECKING:
     from boxforge.runtime.pictures import Frame
+
+log = logging.getLogger(__name__)
+
+_INT8_ON_RTX = (
+    "TensorRT-RTX does not fuse activations into INT8 convolutions, so this engine will run more "
+    "kernels and move more memory than an FP16 one, and will probably be slower. Use --precision "
+    "fp16 unless you need the smaller weights, or build with mainline TensorRT."
+)
 
 
 def build(
@@ -71,6 +80,7 @@ def build(
     interpolation: options.InterpolationRule = None,
 ) -> None:
     """Compile a TensorRT engine, and check it against the FP32 model."""
+    from boxforge.kernels import tensorrt
     from boxforge.runtime.check import check_frames
     from boxforge.runtime.engine.build import build_engine, gpu_to_build_on
     from boxforge.runtime.options import Options
@@ -95,6 +105,8 @@ def build(
     # Whatever would stop the build should do so before the long steps.
     Options.parse(precision, size, batch, max_detections)
     gpu_to_build_on(sm, device, precision)
+    if precision == "int8" and tensorrt.module_name() == tensorrt.RTX:
+        log.warning(_INT8_ON_RTX)
     pictures = images if images and not is_video(images) else ()
 
     with tempfile.TemporaryDirectory(prefix="boxforge-") as folder:
@@ -148,6 +160,8 @@ def build(
         )
         if precision == "int8" and built.agreement:
             facts["speed"] = _against_fp16(built.path, model, check_frames(pictures), shared)
+        elif precision == "int8" and tensorrt.module_name() == tensorrt.RTX:
+            facts["speed"] = "not measured; on TensorRT-RTX, expect FP16 to be faster"
     verb = "Wrote" if output else "Already cached:" if built.cached else "Cached"
     print_facts(f"{verb} {built.path} ({megabytes(len(built.engine.plan))}) with its .json", facts)
 
