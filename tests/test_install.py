@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from boxforge import __version__
 from tests.test_released import FOLDER
 
 ROOT = Path(__file__).parents[1]
@@ -58,3 +61,30 @@ def test_the_base_install_detects_and_benchmarks(request, source, tmp_path):
     assert boxforge("doctor").returncode == 0
     for command, extra in [("export", "export"), ("serve", "serve")]:
         assert f"pip install '.[{extra}]'" in boxforge(command, model).stderr
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="pip 22 needs distutils")
+def test_jetpacks_pip_installs_it_beside_the_systems_old_packages(tmp_path):
+    """That pip does not keep the packages of the system's Python out of a build."""
+    library = Path(sysconfig.get_path("stdlib"))
+    system, own_library = tmp_path / "usr/bin/python3", tmp_path / "usr/lib" / library.name
+    system.parent.mkdir(parents=True)
+    own_library.mkdir(parents=True)
+    shutil.copy(Path(sys.executable).resolve(), system)
+    for entry in library.iterdir():
+        if entry.name != "site-packages":
+            (own_library / entry.name).symlink_to(entry)
+    ubuntus = ["pip==22.0.2", "packaging==21.3", "setuptools==59.6.0"]
+    uv("pip", "install", "--python", system, "--target", own_library / "site-packages", *ubuntus)
+
+    def output(*command):
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return subprocess.check_output(command, cwd=tmp_path, env=clean, text=True)
+
+    output(system, "-m", "venv", "--system-site-packages", "--without-pip", "env")
+    python = tmp_path / "env/bin/python"
+    assert output(python, "-m", "pip", "--version").startswith("pip 22.0.2")
+    output(python, "-m", "pip", "install", "--no-deps", f"{ROOT}[jetson]")
+    assert (
+        output(python, "-c", "import boxforge; print(boxforge.__version__)") == f"{__version__}\n"
+    )
