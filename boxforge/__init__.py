@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from boxforge import offline_cores
 from boxforge.errors import BoxforgeError, needs_opencv
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # ONNX Runtime reports its use to Microsoft unless this is set when it loads. The thread that does
 # so also hangs a forked child at its exit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+offline_cores.hide_from_onnxruntime()
 
 __version__ = "0.1.0"
 __all__ = ["BoxforgeError", "Detections", "Detector", "build_engine", "draw", "export_raw"]
