@@ -1,7 +1,12 @@
 """The errors that boxforge raises. Each message names the thing, the fault and the next step."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+JETSON_RELEASE = Path("/etc/nv_tegra_release")
+INSTALL_JETPACK = "It comes with JetPack. Run: sudo apt install nvidia-jetpack"
 
 
 class BoxforgeError(Exception):
@@ -48,6 +53,23 @@ class InferenceError(BoxforgeError):
     """A run failed on the device, or gave values that are not finite."""
 
 
+def on_jetson() -> bool:
+    """A container has the kernel's name but not the file, and a custom kernel only the file."""
+    return "tegra" in platform.release() or JETSON_RELEASE.exists()
+
+
+def install_advice(extra: str) -> str:
+    """How to get what an extra holds. A Jetson's driver runs only JetPack's version of CUDA."""
+    if on_jetson() and extra == "export":
+        return (
+            "On a Jetson, PyPI's torch does not match JetPack's CUDA. Export on a workstation, "
+            "copy the .onnx model here, and run it on the tensorrt backend."
+        )
+    if on_jetson() and extra in ("cuda", "tensorrt"):
+        extra = "jetson"
+    return f"In the boxforge checkout, run: pip install '.[{extra}]'"
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Turn a failed import into advice on which extra to install."""
@@ -56,7 +78,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise UnavailableError(
             f"{purpose} needs the package {error.name}, which is not installed. "
-            f"In the boxforge checkout, run: pip install '.[{extra}]'"
+            + install_advice(extra)
         ) from error
 
 

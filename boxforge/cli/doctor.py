@@ -7,7 +7,7 @@ import typer
 
 from boxforge.cli import options
 from boxforge.cli.output import print_json, printable
-from boxforge.errors import UnavailableError
+from boxforge.errors import UnavailableError, on_jetson
 
 if TYPE_CHECKING:
     from boxforge.doctor.finding import Finding
@@ -46,7 +46,7 @@ def _findings(device: int) -> "Iterator[Finding]":
     try:
         gpu = cuda.open_device(device)
     except UnavailableError as error:
-        yield Finding("GPU", "absent", str(error))
+        yield Finding("GPU", "FAILED" if on_jetson() else "absent", str(error))
         return
     from boxforge.doctor.engines import check_engines
     from boxforge.doctor.kernels import check_kernels

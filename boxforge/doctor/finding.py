@@ -1,10 +1,12 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+State = Literal["ok", "absent", "FAILED"]
+
 
 class Finding(NamedTuple):
     topic: str
-    state: Literal["ok", "absent", "FAILED"]
+    state: State
     """What is absent is optional."""
     text: str
 

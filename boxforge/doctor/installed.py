@@ -1,18 +1,14 @@
 """The machine and its packages. Nothing here needs any of them to import."""
 
 import platform
-import sys
 from collections.abc import Iterator
 from importlib import import_module, metadata
 from importlib.util import find_spec
-from pathlib import Path
 
 from boxforge import __version__
-from boxforge.doctor.finding import Finding, attempt
-from boxforge.errors import needs_opencv
+from boxforge.doctor.finding import Finding, State, attempt
+from boxforge.errors import JETSON_RELEASE, install_advice, needs_opencv, on_jetson
 from boxforge.kernels import tensorrt
-
-JETSON_RELEASE = Path("/etc/nv_tegra_release")
 
 # Wheels that unpack into one folder, and so overwrite one another.
 _RIVALS = {
@@ -41,7 +37,7 @@ def installed() -> Iterator[Finding]:
         if all(map(_version, names)):
             yield Finding(extra, "ok", ", ".join(f"{name} {_version(name)}" for name in names))
         else:
-            yield Finding(extra, "absent", f"For {purpose}: pip install '.[{extra}]'")
+            yield Finding(extra, "absent", f"It is needed for {purpose}. {install_advice(extra)}")
     yield _tensorrt()
 
 
@@ -71,11 +67,8 @@ def _tensorrt() -> Finding:
         return attempt(
             "TensorRT", lambda: f"{tensorrt.version()}, polygraphy {_version('polygraphy')}"
         )
-    if JETSON_RELEASE.exists():
-        hidden = "Create the environment with --system-site-packages, so that it sees JetPack's."
-        remedy = hidden if sys.prefix != sys.base_prefix else "Run: sudo apt install nvidia-jetpack"
-        return Finding("TensorRT", "FAILED", remedy)
-    return Finding("TensorRT", "absent", "For engines: pip install '.[tensorrt]', or '.[rtx]'")
+    state: State = "FAILED" if on_jetson() else "absent"
+    return Finding("TensorRT", state, f"It is needed for engines. {tensorrt.how_to_install()}")
 
 
 def _version(distribution: str) -> str | None:

@@ -5,7 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from boxforge.errors import BuildError, UnavailableError, needs_extra
+from boxforge.errors import (
+    INSTALL_JETPACK,
+    BuildError,
+    UnavailableError,
+    install_advice,
+    needs_extra,
+    on_jetson,
+)
 from boxforge.files import cache_folder, digest, write_atomically
 from boxforge.kernels import cuda
 
@@ -40,10 +47,8 @@ def compile_file(file: str, sm: int, *more: str) -> tuple[bytes, str]:
             source, file.encode(), len(headers), list(headers.values()), list(headers)
         )
     except RuntimeError as error:
-        raise UnavailableError(
-            f"NVRTC could not be loaded: {error}\n"
-            "In the boxforge checkout, run: pip install '.[cuda]'"
-        ) from error
+        remedy = INSTALL_JETPACK if on_jetson() else install_advice("cuda")
+        raise UnavailableError(f"NVRTC could not be loaded: {error}\n{remedy}") from error
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         text = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

@@ -17,7 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxforge.errors import InferenceError, OptionError, UnavailableError, needs_extra
+from boxforge.errors import (
+    InferenceError,
+    OptionError,
+    UnavailableError,
+    install_advice,
+    needs_extra,
+    on_jetson,
+)
 
 MEMINFO = Path("/proc/meminfo")
 _started_in: set[int] = set()
@@ -85,9 +92,10 @@ def _open_device(index: int) -> Device:
     if index not in range(count):
         raise OptionError(f"There is no GPU {index!r}: this machine has {count}, counted from 0.")
     if (needed := toolkit()) > call("cuDriverGetVersion") // 1000:
+        update = "Update the driver, or run on the CPU with --device cpu."
         raise UnavailableError(
             f"The packages here are for CUDA {needed}, and the NVIDIA driver only for "
-            f"{driver_version()}. Update the driver, or run on the CPU with --device cpu."
+            f"{driver_version()}. {install_advice('cuda') if on_jetson() else update}"
         )
     handle = call("cuDeviceGet", index)
     name = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode()

@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from boxforge.errors import UnavailableError
+from boxforge.errors import INSTALL_JETPACK, UnavailableError, install_advice, on_jetson
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,29 @@ def module_name() -> str | None:
 def load() -> Any:
     name = module_name()
     if name is None:
-        raise UnavailableError(
-            "TensorRT is not installed. In the boxforge checkout, run: pip install '.[tensorrt]' "
-            "(or '.[rtx]' for TensorRT-RTX). On Jetson it is a system package: create the "
-            "environment with --system-site-packages and install '.[jetson]'."
-        )
+        raise UnavailableError(f"TensorRT is not installed. {how_to_install()}")
     try:
         module = import_module(name)
     except ImportError as error:
         raise UnavailableError(f"{name} is installed but does not import: {error}") from error
     require_supported(name, module.__version__)
     return module
+
+
+def how_to_install() -> str:
+    if not on_jetson():
+        return f"{install_advice('tensorrt')} (or '.[rtx]' for TensorRT-RTX)"
+    return f"{INSTALL_JETPACK}\nA virtual environment must be made with --system-site-packages."
+
+
+@functools.cache
+def register_standard_plugins() -> None:
+    """The parser turns some operators, such as RoiAlign, into NVIDIA's own plugins.
+
+    An engine that has one loads only after this call. The lean runtime has none of them.
+    """
+    if register := getattr(load(), "init_libnvinfer_plugins", None):
+        register(logger(), "")
 
 
 def require_supported(name: str, version: str) -> None:

@@ -1,29 +1,88 @@
 """What can be shown of a Jetson without one."""
 
 import json
+import platform
+import re
 import subprocess
 import sys
-from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from packaging.requirements import Requirement
 
 from boxforge import build_engine
-from boxforge.kernels import cuda
+from boxforge.doctor import installed
+from boxforge.errors import UnavailableError
+from boxforge.kernels import compiler, cuda
 from boxforge.measure import power
 from boxforge.runtime.engine import builder
 from tests.cli.run import run
 
 
-@pytest.mark.skipif(not find_spec("torch"), reason="the full environment runs it, with uv")
+@pytest.fixture
+def _jetson(monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "5.15.148-tegra")
+
+
+def requirements(extra, python):
+    """What pip would install on the board for one of our extras."""
+    import tomllib
+
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    board = {"platform_release": "5.15.148-tegra", "python_version": python}
+    for each in map(Requirement, project["dependencies"] + project["optional-dependencies"][extra]):
+        if each.marker and not each.marker.evaluate(board):
+            continue
+        if each.name != "boxforge":
+            yield f"{each.name}{each.specifier}"
+        else:
+            yield from requirements(*each.extras, python)
+
+
+needs_full_environment = pytest.mark.skipif(
+    not find_spec("torch") or not find_spec("tomllib"), reason="the full environment runs it"
+)
+
+
+@needs_full_environment
+@pytest.mark.parametrize("extra", ["cuda", "tensorrt", "pycuda"])
+def test_there_every_gpu_extra_takes_jetpacks_cuda(extra):
+    others = set(requirements(extra, "3.10")) ^ set(requirements("jetson", "3.10"))
+    assert {Requirement(each).name for each in others} <= {"pycuda"}
+
+
+@pytest.mark.usefixtures("_jetson")
+def test_there_missing_bindings_fail_doctor_with_the_jetson_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(cuda, "driver", cuda.driver.__wrapped__)
+    monkeypatch.setattr(cuda, "_open_device", cuda._open_device.__wrapped__)
+    monkeypatch.setattr(installed, "_version", lambda name: None)
+    said = run("doctor", status=1).out
+    assert re.search(r"FAILED  GPU .*pip install '\.\[jetson\]'", said)
+    assert not re.search(r"\[(cuda|export|tensorrt|rtx)\]", said)
+
+
+@pytest.mark.usefixtures("_jetson")
+def test_there_bindings_too_new_for_the_driver_are_to_be_replaced(emulator):
+    emulator.do_cuDriverGetVersion = lambda: 12060
+    with pytest.raises(UnavailableError, match=r"only for 12\.6\. In the .*\[jetson\]'$"):
+        cuda.open_device(0)
+
+
+@pytest.mark.usefixtures("_jetson")
+def test_there_nvrtc_is_to_come_from_jetpack(monkeypatch):
+    absent = Mock(side_effect=RuntimeError("libnvrtc.so.12 is missing"))
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcCreateProgram", absent)
+    with pytest.raises(UnavailableError, match=r"apt install nvidia-jetpack$"):
+        compiler.compile_file("nms.cu", 87)
+
+
+@needs_full_environment
 @pytest.mark.parametrize(("python", "numpy"), [("3.10", "1.23.5"), ("3.12", "1.26.4")])
 def test_the_runtime_resolves_there_and_replaces_nothing_of_jetpacks(python, numpy):
-    board = {"platform_release": "5.15.148-tegra", "python_version": python, "extra": "jetson"}
-    wanted = [f"numpy=={numpy}"]
-    for requirement in map(Requirement, metadata.requires("boxforge")):
-        if not requirement.marker or requirement.marker.evaluate(board):
-            wanted.append(f"{requirement.name}{requirement.specifier}")
+    wanted = [f"numpy=={numpy}", *requirements("jetson", python)]
     command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--only-binary", ":all:"]
     command += ["--python-platform", "aarch64-manylinux_2_35", "--python-version", python]
     resolved = subprocess.check_output(command, input="\n".join(wanted), text=True)
@@ -44,6 +103,7 @@ def test_the_runtime_resolves_there_and_replaces_nothing_of_jetpacks(python, num
 def test_a_missing_system_package_is_explained(spots, hidden, statement):
     modules = ["torch", hidden, "tensorrt_rtx"]
     program = f"import sys; sys.modules.update(dict.fromkeys({modules}))\n"
+    program += "import platform; platform.release = lambda: '5.15.148-tegra'\n"
     program += f"import boxforge.cli; {statement}"
     result = subprocess.run([sys.executable, "-c", program, spots], capture_output=True, text=True)
     assert result.returncode == 1
