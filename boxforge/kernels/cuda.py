@@ -98,9 +98,10 @@ def _open_device(index: int) -> Device:
             f"{driver_version()}. {install_advice('cuda') if on_jetson() else update}"
         )
     handle = call("cuDeviceGet", index)
-    name = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode()
     context = call("cuDevicePrimaryCtxRetain", handle)
-    return Device(index, name, _sm(handle), context, bool(_attribute(handle, "INTEGRATED")))
+    return Device(
+        index, _name(handle), _sm(handle), context, bool(_attribute(handle, "INTEGRATED"))
+    )
 
 
 def free_memory(gpu: Device) -> int:
@@ -134,6 +135,10 @@ def current_context() -> int:
 
 def current_sm() -> int:
     return _sm(call("cuCtxGetDevice"))
+
+
+def current_name() -> str:
+    return _name(call("cuCtxGetDevice"))
 
 
 class Resources:
@@ -256,6 +261,10 @@ def _require_same_process() -> None:
             "This process was forked from one that uses CUDA, which does not survive a fork. "
             'Start workers with multiprocessing\'s "spawn", or open every detector after the fork.'
         )
+
+
+def _name(handle: Any) -> str:
+    return str(call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode())
 
 
 def _sm(handle: Any) -> int:

@@ -56,6 +56,8 @@ class Driver:
         self.backwards = False
         """Run blocks and threads last to first."""
         self.calls = Counter()
+        self.compilations = 0
+        """How often an engine had to compile its kernels for a batch size."""
         self.memory, self.streams, self.graphs = {}, {}, {}
         self._loaded = {}
         self._handles = itertools.count(0x1000)

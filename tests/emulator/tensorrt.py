@@ -21,6 +21,9 @@ from boxforge.kernels import tensorrt
 from boxforge.runtime.engine import builder
 from tests.emulator.driver import Allocation
 
+_STANDARD_PLUGINS = ("RoiAlign",)
+_NO_KERNELS = b"kernels:"
+
 graphs_by_plan = {}
 """It outlives a test, as the engine cache does."""
 
@@ -36,7 +39,18 @@ def install(monkeypatch, driver):
     def deserialize_cuda_engine(plan):
         assert driver.contexts, "TensorRT would pick a context of its own"
         known = graphs_by_plan.get(hashlib.sha256(plan).digest())
+        if known and not registered and any(n.op_type in _STANDARD_PLUGINS for n in known[0].graph):
+            return None
         return known and _double(trt.ICudaEngine, Engine(trt, driver, *known))
+
+    # Mainline's registry is empty in a new process, until the application asks for its plugins.
+    registered = []
+    tensorrt.register_standard_plugins.cache_clear()
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        register = trt.init_libnvinfer_plugins
+        monkeypatch.setattr(
+            trt, "init_libnvinfer_plugins", lambda *given: registered.append(register(*given))
+        )
 
     runtime = _double(trt.Runtime, SimpleNamespace(deserialize_cuda_engine=deserialize_cuda_engine))
     monkeypatch.setattr(builder, "compile_plan", compile_and_remember)
@@ -75,14 +89,34 @@ class Engine:
         return modes.INPUT if self._tensors[name].is_graph_input() else modes.OUTPUT
 
     def create_runtime_config(self):
-        return NonCallableMock(spec_set=self._trt.IRuntimeConfig)
+        config = NonCallableMock(spec_set=self._trt.IRuntimeConfig)
+        config.create_runtime_cache = lambda: _double(self._trt.IRuntimeCache, RuntimeCache())
+        return config
 
     def create_execution_context(self, config):
-        return _double(self._trt.IExecutionContext, Context(self))
+        cache = RuntimeCache()
+        if isinstance(config, NonCallableMock) and config.set_runtime_cache.called:
+            (cache,) = config.set_runtime_cache.call_args.args
+        return _double(self._trt.IExecutionContext, Context(self, cache))
+
+
+class RuntimeCache:
+    """TensorRT-RTX's compiled kernels. Here they are one byte for each batch size that has run."""
+
+    _kernels = _NO_KERNELS
+
+    def serialize(self):
+        return self._kernels
+
+    def deserialize(self, blob):
+        if valid := blob.startswith(_NO_KERNELS):
+            self._kernels = blob
+        return valid
 
 
 class Context:
-    def __init__(self, engine):
+    def __init__(self, engine, cache):
+        self._cache = cache
         self._engine, self._driver = engine, engine._driver
         self._shapes = {name: tuple(engine.get_tensor_shape(name)) for name in engine._tensors}
         self._addresses, self._inner, self._scratch, self._ran = {}, {}, None, False
@@ -112,6 +146,9 @@ class Context:
         assert all(-1 not in self._shapes[value.name] for value in graph.inputs)
         self._ran = True
         batch, arrays = self._shapes["images"][0], self._inner
+        if (kernels := bytes([batch - 1])) not in self._cache.serialize().removeprefix(_NO_KERNELS):
+            self._cache.deserialize(self._cache.serialize() + kernels)
+            self._driver.compilations += 1
         for name, value in self._engine._tensors.items():
             shape = [batch if side == -1 else side for side in self._shapes[name]]
             arrays[name] = self._array(self._addresses[name], shape, value.dtype.numpy())

@@ -8,6 +8,7 @@ from boxforge.kernels import cuda, tensorrt
 from boxforge.kernels.nms import Nms
 from boxforge.kernels.operator import Buffer
 from boxforge.runtime.backends.pipeline import GpuBackend, Network
+from boxforge.runtime.backends.rtx import RtxContexts
 from boxforge.runtime.options import Compiled
 from boxforge.spec import THRESHOLD_INPUTS, output_layout
 
@@ -25,6 +26,7 @@ class Engine(Network):
     def __init__(self, plan: bytes, compiled: Compiled, resources: cuda.Resources) -> None:
         from boxforge.kernels import plugins
 
+        tensorrt.register_standard_plugins()
         plugins.register()
         self._trt = tensorrt.load()
         self._runtime = self._trt.Runtime(tensorrt.logger())
@@ -38,33 +40,26 @@ class Engine(Network):
         # A captured graph depends on its context's shapes, so each batch size has a context of its
         # own. They never run at once, and share one block of scratch memory.
         self._contexts: dict[int, Any] = {}
-        self._configs: list[Any] = []
+        is_rtx = tensorrt.module_name() == tensorrt.RTX
+        self._rtx = RtxContexts(self._engine, plan) if is_rtx else None
         self._scratch_bytes = self._engine.device_memory_size_v2
         self._scratch = resources.device_memory(self._scratch_bytes)
         resources.on_free(self._release)
 
     def enqueue(self, batch: int, addresses: Mapping[str, int], stream: int) -> None:
-        if batch not in self._contexts:
+        if is_first_run := batch not in self._contexts:
             self._contexts[batch] = self._new_context(batch)
         context = self._contexts[batch]
         for name in self._names:
             _require(context.set_tensor_address(name, addresses[name]), f"bind {name}")
         _require(context.execute_async_v3(stream), "run the engine")
+        if is_first_run and self._rtx:
+            self._rtx.save_kernels()
 
     def _new_context(self, batch: int) -> Any:
         trt, engine = self._trt, self._engine
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if tensorrt.module_name() == tensorrt.RTX:
-            # By default RTX starts on general kernels and swaps them later, too late for a graph.
-            config = engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(strategy)
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            )
-            self._configs.append(config)  # it must outlive its context
-            context = engine.create_execution_context(config)
-        else:
-            context = engine.create_execution_context(strategy)
+        context = self._rtx.create() if self._rtx else engine.create_execution_context(strategy)
         _require(context is not None, "create an execution context")
         context.set_device_memory(self._scratch, self._scratch_bytes)
         for name in self._names:
@@ -76,7 +71,7 @@ class Engine(Network):
     def _release(self) -> None:
         """In the order that TensorRT asks for: contexts, the engine, the runtime."""
         self._contexts.clear()
-        self._configs.clear()
+        self._rtx = None
         self._engine = None
         self._runtime = None
 
