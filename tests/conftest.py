@@ -54,9 +54,7 @@ def emulator(monkeypatch):
         cached.cache_clear()
     cuda._started_in.clear()
     assert not driver.contexts, "a context was left current"
-    assert not any([driver.memory, driver.streams, driver.graphs, driver.events]), (
-        "something was not freed"
-    )
+    driver.require_all_freed()
 
 
 @pytest.fixture
