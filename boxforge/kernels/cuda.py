@@ -28,6 +28,7 @@ from boxforge.errors import (
 
 MEMINFO = Path("/proc/meminfo")
 _started_in: set[int] = set()
+_idle_streams: dict[int, list[int]] = {}  # by context
 
 
 @functools.cache
@@ -156,9 +157,19 @@ class Resources:
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(pointer))
 
     def stream(self) -> int:
-        """A stream that does not wait for the application's default one."""
-        flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
-        return self._own("cuStreamDestroy", call("cuStreamCreate", int(flags)))
+        """A stream that does not wait for the application's default one.
+
+        It is reused and never destroyed. torch's allocator files its cached memory by stream, and
+        a library that exports a frame through DLPack may remember the stream too.
+        """
+        idle = _idle_streams.setdefault(current_context(), [])
+        try:
+            stream = idle.pop()
+        except IndexError:
+            flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+            stream = int(call("cuStreamCreate", int(flags)))
+        self._owned.callback(idle.append, stream)
+        return stream
 
     def event(self) -> int:
         flags = driver().CUevent_flags.CU_EVENT_DISABLE_TIMING

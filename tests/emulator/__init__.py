@@ -14,6 +14,7 @@ from tests.emulator.driver import Driver
 def install(monkeypatch):
     driver = Driver()
     monkeypatch.setattr(cuda, "driver", lambda: driver)
+    monkeypatch.setattr(cuda, "_idle_streams", {})
     if find_spec("torch"):
         from tests.emulator import torch_cuda
 

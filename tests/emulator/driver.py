@@ -13,6 +13,7 @@ from collections import Counter
 import numpy as np
 from cuda.bindings import driver as real
 
+from boxforge.kernels import cuda
 from tests.emulator.kernels import Kernel
 
 _FENCE, _JUNK = 256, 0xFF  # as a float, the junk is NaN
@@ -36,6 +37,7 @@ class Allocation:
 class Stream:
     def __init__(self):
         self.pending, self.captured, self.thread = [], None, None
+        self.known_to_torch = False
 
     def enqueue(self, work):
         self.thread = threading.get_ident()
@@ -82,6 +84,11 @@ class Driver:
     @property
     def contexts(self):
         return vars(self._thread).setdefault("contexts", [])
+
+    def require_all_freed(self):
+        idle = {stream for streams in cuda._idle_streams.values() for stream in streams}
+        leaks = self.memory, self.streams.keys() - idle, self.graphs, self.events
+        assert not any(leaks), "something was not freed"
 
     def require_no_capture(self, what):
         assert all(s.captured is None for s in self._own_streams()), f"{what} during a capture"
@@ -204,6 +211,7 @@ class Driver:
         return real.CUstream(self._register(self.streams, Stream()))
 
     def do_cuStreamDestroy(self, stream):
+        assert not self.streams[int(stream)].known_to_torch, "torch's allocator still holds it"
         self.streams.pop(int(stream)).drain()
 
     def do_cuStreamSynchronize(self, stream):

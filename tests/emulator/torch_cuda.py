@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,11 +54,12 @@ def _run(operator, args, kwargs):
 
 
 def install(monkeypatch, driver):
-    current = []
+    current, driver.torch_pools = [], Counter()  # the graphs in each memory pool
 
     @contextlib.contextmanager
     def on_stream(stream):
         current.append(stream)
+        driver.streams[stream.cuda_stream].known_to_torch = True
         try:
             with OnStream(driver, driver.streams[stream.cuda_stream]):
                 yield
@@ -69,11 +71,18 @@ def install(monkeypatch, driver):
         def raw_cuda_graph_exec(self):
             return int(self.handle)
 
+        def pool(self):
+            return self.pool_id
+
         def reset(self):
+            driver.torch_pools[self.pool_id] -= 1
             driver.do_cuGraphExecDestroy(self.handle)
 
     @contextlib.contextmanager
-    def capturing(graph, *, stream, capture_error_mode):
+    def capturing(graph, *, pool, stream, capture_error_mode):
+        assert pool is None or driver.torch_pools[pool], "the pool ended with its last graph"
+        graph.pool_id = pool or object()
+        driver.torch_pools[graph.pool_id] += 1
         driver.do_cuStreamBeginCapture(stream.cuda_stream, capture_error_mode)
         try:
             yield
@@ -98,7 +107,7 @@ def install(monkeypatch, driver):
         graph=capturing,
     )
     assert all(hasattr(torch.cuda, name) for name in vars(cuda))
-    assert all(hasattr(torch.cuda.CUDAGraph, name) for name in ("raw_cuda_graph_exec", "reset"))
+    assert all(hasattr(torch.cuda.CUDAGraph, name) for name in vars(Graph) if name[0] != "_")
     monkeypatch.setattr(network, "torch_cuda", cuda)
     monkeypatch.setattr(kernels, "torch_cuda", cuda)
     monkeypatch.setattr(network, "torch_device", lambda gpu: torch.device("cpu"))

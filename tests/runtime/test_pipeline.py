@@ -96,3 +96,20 @@ def test_torch_leaves_the_applications_precision_settings_as_they_were(spots, gp
         assert gc.isenabled()
     finally:
         conv.fp32_precision, matmul.fp32_precision = before
+
+
+def test_torch_has_one_memory_pool_for_all_batch_sizes_also_after_the_buffers_grow(spots, emulator):
+    with Detector(spots, backend="torch", batch=3) as detector:
+        for scale in (1, 25):
+            frame = spotted((0, 0, 0, 255), scale=scale)
+            for count in (3, 2, 1):
+                assert list(map(len, detector.batch([frame] * count))) == [1] * count
+            assert list((+emulator.torch_pools).values()) == [3]
+    assert not +emulator.torch_pools
+
+
+def test_a_stream_that_torch_has_seen_goes_to_the_next_detector(spots, emulator):
+    for _ in range(3):
+        with Detector(spots, backend="torch") as detector:
+            assert len(detector(spotted((0, 0, 0, 255)))) == 1
+    assert (emulator.calls["cuStreamCreate"], emulator.calls["cuStreamDestroy"]) == (1, 0)

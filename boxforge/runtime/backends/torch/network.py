@@ -45,6 +45,7 @@ class TorchNetwork(Network):
         self._weights = Weights(device)
         self._programs: dict[int, Program] = {}
         self._views: dict[tuple[int, int, str | None], Tensor] = {}
+        self._graphs: list[torch_cuda.CUDAGraph] = []
         resources.on_free(self._release)
 
     def enqueue(self, batch: int, addresses: Mapping[str, int], stream: int) -> None:
@@ -64,13 +65,18 @@ class TorchNetwork(Network):
     def capture(self, resources: cuda.Resources, stream: int, enqueue: Callable[[], None]) -> int:
         """torch must do the capturing, so that its allocator sets the graph's memory aside."""
         graph = torch_cuda.CUDAGraph()
+        # The graphs never run at once, and copy their results out, so they can share their memory.
+        # A pool ends with its last graph, so it is taken from one that is alive.
+        pool = self._graphs[0].pool() if self._graphs else None
         ours = torch_cuda.ExternalStream(stream, self._device)
         with (
             torch_cuda.stream(ours),  # a capture that fails would leave it as the caller's
-            torch_cuda.graph(graph, stream=ours, capture_error_mode="thread_local"),
+            torch_cuda.graph(graph, pool=pool, stream=ours, capture_error_mode="thread_local"),
         ):
             enqueue()
+        self._graphs.append(graph)
         resources.on_free(graph.reset)
+        resources.on_free(lambda: self._graphs.remove(graph))
         return graph.raw_cuda_graph_exec()
 
     def _view(self, value: ir.Value, addresses: Mapping[str, int], batch: int) -> Tensor:
