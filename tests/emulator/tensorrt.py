@@ -31,11 +31,6 @@ graphs_by_plan = {}
 def install(monkeypatch, driver):
     trt, compile_plan = tensorrt.load(), builder.compile_plan
 
-    def compile_and_remember(model, order):
-        plan = compile_plan(model, order)
-        graphs_by_plan[hashlib.sha256(plan).digest()] = model, order.batch
-        return plan
-
     def deserialize_cuda_engine(plan):
         assert driver.contexts, "TensorRT would pick a context of its own"
         known = graphs_by_plan.get(hashlib.sha256(plan).digest())
@@ -53,8 +48,13 @@ def install(monkeypatch, driver):
         )
 
     runtime = _double(trt.Runtime, SimpleNamespace(deserialize_cuda_engine=deserialize_cuda_engine))
-    monkeypatch.setattr(builder, "compile_plan", compile_and_remember)
+    monkeypatch.setattr(builder, "compile_plan", lambda *job: remember(compile_plan(*job), *job))
     monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
+
+
+def remember(plan, model, order):
+    graphs_by_plan[hashlib.sha256(plan).digest()] = model, order.batch
+    return plan
 
 
 def _double(real_class, behaviour):

@@ -1,5 +1,7 @@
 """What an engine needs from the process that loads it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from boxforge.kernels import tensorrt
 from boxforge.recipe import Recipe, Size
 from boxforge.runtime.engine import builder
 from boxforge.spec import Spec
-from tests import emulator as emulation
+from tests.emulator.tensorrt import remember
 from tests.models import spotted, write_model
 
 pytestmark = pytest.mark.usefixtures("_tensorrt")
@@ -31,8 +33,7 @@ def test_an_engine_with_one_of_nvidias_plugins_loads(emulator, tmp_path, monkeyp
     spec = Spec("stub", ["red", "green", "blue"], Recipe(Size(64, 96)))
     model = write_model(tmp_path / "pooled.onnx", body, constants, spec)
     # TensorRT-RTX builds RoiAlign only with a GPU.
-    monkeypatch.setattr(builder, "compile_plan", lambda model, order: b"a plan with ROIAlign_TRT")
-    emulation.tensorrt.install(monkeypatch, emulator)
+    monkeypatch.setattr(builder, "compile_plan", partial(remember, b"a plan with ROIAlign_TRT"))
     with Detector(model, backend="tensorrt", precision="fp32") as detector:
         found = detector(spotted((1, 1, 1, 204)))
     assert found.names == ["green"]
