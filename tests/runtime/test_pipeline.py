@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -27,7 +28,9 @@ def test_a_frame_of_any_size_at_any_threshold_is_one_graph_launch(spots, emulato
             assert len(found) == (1 if score == 0.9 else 2)
             assert found.boxes[0].tolist() == [edge * scale for edge in (40, 16, 48, 24)]
         per_frame = ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"]
-        assert emulator.calls == dict.fromkeys(per_frame, 3)
+        # The frame of 4.5 MiB is sent ahead of its graph, in five strips.
+        ahead = Counter(cuCtxPushCurrent=1, cuMemcpyHtoDAsync=5, cuCtxPopCurrent=1)
+        assert emulator.calls == Counter(per_frame * 3) + ahead
 
 
 def test_a_frame_beyond_full_hd_grows_the_buffers(spots, gpu_backend):

@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxforge.kernels import cuda, preprocess
 from boxforge.runtime.backends.base import Outputs, Placed, write_proposals
-from boxforge.runtime.surface import Surface, surface
+from boxforge.runtime.surface import Surface, host_bytes, surface
 from boxforge.spec import ALL_THRESHOLDS, PROPOSALS, VALID_SIZE, Thresholds, output_layout
 
 ALIGNMENT = 256  # TensorRT asks this of every tensor's address
 PICTURES = "pictures"
+STRIP_BYTES = 1 << 20  # copying this takes far longer than the call that starts its upload
 
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
+
+
+class Link(NamedTuple):
+    """The way to a GPU with memory of its own."""
+
+    gpu: cuda.Device
+    stream: int
 
 
 class Block:
@@ -37,9 +45,29 @@ class Block:
         }
         self.addresses = {name: self.device + offset for name, offset in self.offsets.items()}
 
+    def put(self, array: NDArray[np.uint8], offset: int, link: Link | None) -> None:
+        """Pack `array` into the pinned memory. With a `link`, also start its upload.
+
+        It goes in strips of rows, so that the bus moves each strip while the host copies the next.
+        """
+        packed = np.ndarray(array.shape, np.uint8, self.host, offset)
+        if link is None:
+            np.copyto(packed, array)
+            return
+        row_bytes = packed.strides[0]
+        rows = -(-STRIP_BYTES // row_bytes)
+        with link.gpu:
+            for top in range(0, len(array), rows):
+                np.copyto(strip := packed[top : top + rows], array[top : top + rows])
+                cuda.upload(self.device + offset + top * row_bytes, strip, link.stream)
+
 
 class Staging(Block):
-    """What goes up: its own length, the thresholds, where each picture lies, then the pixels."""
+    """What goes up: its own length, the thresholds, where each picture lies, then the pixels.
+
+    The graph uploads that length. With a `link` to the graph's stream, large frames are sent ahead
+    of the graph instead, and the length leaves them out.
+    """
 
     def __init__(
         self,
@@ -48,6 +76,7 @@ class Staging(Block):
         capacity: int,
         proposals: int = 0,
         mapped: bool = False,
+        link: Link | None = None,
     ) -> None:
         layout: Layout = {
             "words": ("uint32", (1,)),
@@ -58,7 +87,7 @@ class Staging(Block):
             "pixels": ("uint8", (capacity,)),
         }
         super().__init__(resources, layout, mapped)
-        self.capacity = capacity
+        self.capacity, self._link = capacity, None if mapped else link
         self._thresholds: Thresholds | None = None
 
     def write(self, pictures: Sequence[Placed], thresholds: Thresholds) -> None:
@@ -67,7 +96,9 @@ class Staging(Block):
             for name in ALL_THRESHOLDS:
                 self.arrays[name][0] = getattr(thresholds, name)
             self._thresholds = thresholds
-        end = self.offsets["pixels"]
+        start = end = self.offsets["pixels"]
+        is_large = sum(host_bytes(each.frame) for each in pictures) >= 2 * STRIP_BYTES
+        link = self._link if is_large else None
         if self.arrays[PROPOSALS].size:
             write_proposals(pictures, self.arrays[PROPOSALS])
         for index, (frame, place, _) in enumerate(pictures):
@@ -75,13 +106,13 @@ class Staging(Block):
                 frame = surface(0, frame.shape, None, "bgr", frame)
             address, encoding = frame.address, preprocess.ENCODINGS.index(frame.encoding)
             if frame.on_host:
-                np.copyto(np.ndarray(frame.owner.shape, np.uint8, self.host, end), frame.owner)
+                self.put(frame.owner, end, link)
                 address, end = self.device + end, end + frame.owner.size
             geometry = (*place.picture, *place.resized, place.top, place.left)
             described = (address, *frame.strides, encoding, *geometry)
             preprocess.PICTURE.pack_into(self.arrays[PICTURES][index], 0, *described)
             self.arrays[VALID_SIZE][index] = place.resized
-        self.arrays["words"][0] = -(-end // preprocess.WORD_BYTES)
+        self.arrays["words"][0] = -(-(start if link else end) // preprocess.WORD_BYTES)
 
 
 class Results(Block):

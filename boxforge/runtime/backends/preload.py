@@ -5,18 +5,19 @@ import weakref
 from collections import deque
 from contextlib import AbstractContextManager
 
-import numpy as np
-
 from boxforge.kernels import cuda
-from boxforge.runtime.backends.buffers import Block
+from boxforge.runtime.backends.buffers import Block, Link
 from boxforge.runtime.surface import Pixels, Surface, surface
 
 
 class _Slot:
-    def __init__(self, size: int, mapped: bool) -> None:
+    """Room for one frame, and a stream of its own, so that no frame waits for another's upload."""
+
+    def __init__(self, gpu: cuda.Device, size: int, mapped: bool) -> None:
         self.resources = cuda.Resources()
         try:
             self.block = Block(self.resources, {"pixels": ("uint8", (size,))}, mapped)
+            self.link = None if mapped else Link(gpu, self.resources.stream())
         except BaseException:
             self.resources.free()
             raise
@@ -36,40 +37,44 @@ class Preloader:
         capturing: AbstractContextManager[object],
     ) -> None:
         self._gpu, self._mapped, self._capturing = gpu, mapped, capturing
-        self._lock, self._closed = threading.Lock(), False
-        self._lasting, self._stream = cuda.Resources(), 0
+        self._state = threading.Condition()  # guards the slots, and is not held during a copy
+        self._closed, self._copying = False, 0
         self._slots: set[_Slot] = set()
         self._idle: deque[_Slot] = deque()
 
     def __call__(self, pixels: Pixels) -> Pixels:
         array = pixels.owner if isinstance(pixels, Surface) else pixels
-        with self._lock, self._gpu:
+        with self._state:
             if self._closed:
                 return pixels
             slot = self._take(array.nbytes)
             weakref.finalize(lease := _Lease(), self._idle.append, slot)
-            host, device = slot.block.host[: array.nbytes], slot.block.device
-            np.copyto(host.reshape(array.shape), array)
-            if not self._mapped:
-                cuda.upload(device, host, self._stream)
-                cuda.synchronize(self._stream)
+            self._copying += 1
+        try:
+            slot.block.put(array, 0, slot.link)
+            if slot.link:
+                with self._gpu:
+                    cuda.synchronize(slot.link.stream)
+        finally:
+            with self._state:
+                self._copying -= 1
+                self._state.notify_all()
         encoding = pixels.encoding if isinstance(pixels, Surface) else "bgr"
-        return surface(device, array.shape, None, encoding, lease)
+        return surface(slot.block.device, array.shape, None, encoding, lease)
 
     def free(self) -> None:
-        with self._lock:
+        with self._state:
             self._closed = True
+            self._state.wait_for(lambda: not self._copying)
             while self._slots:
                 self._slots.pop().resources.free()
-            self._lasting.free()
 
     def _take(self, size: int) -> _Slot:
         slot = self._idle.pop() if self._idle else None
         if slot is None or slot.block.host.size < size:
-            with self._capturing:  # allocating must not meet another thread's capture
-                self._stream = self._stream or self._lasting.stream()
+            with self._capturing, self._gpu:  # allocating must not meet another thread's capture
                 if slot is not None:
                     self._slots.remove(slot)
                     slot.resources.free()
-                self._slots.add(slot := _Slot(size, self._mapped))
+                self._slots.add(slot := _Slot(self._gpu, size, self._mapped))
         return slot
