@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from boxforge.kernels import cuda, preprocess
 from boxforge.runtime.backends.base import Backend, Outputs, Placed
 from boxforge.runtime.backends.borrow import Borrower
-from boxforge.runtime.backends.buffers import PICTURES, Results, Staging
+from boxforge.runtime.backends.buffers import PICTURES, Link, Results, Staging
 from boxforge.runtime.backends.preload import Preloader
 from boxforge.runtime.options import Compiled
 from boxforge.runtime.surface import Pixels, Surface, host_bytes
@@ -125,6 +125,7 @@ class GpuBackend(Backend):
                 capacity,
                 self.spec.proposals_per_run or 0,
                 self._mapped,
+                Link(self._gpu, self._stream),
             )
 
     def _capture(self, batch: int) -> tuple[int, Outputs]:
