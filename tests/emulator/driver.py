@@ -8,13 +8,15 @@ import contextlib
 import ctypes
 import itertools
 import threading
+import weakref
 from collections import Counter
+from functools import partial
 
 import numpy as np
 from cuda.bindings import driver as real
 
 from boxforge.kernels import cuda
-from tests.emulator.kernels import Kernel
+from tests.emulator.kernels import IllegalAddressError, Kernel
 
 _FENCE, _JUNK = 256, 0xFF  # as a float, the junk is NaN
 _WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuDriver")
@@ -44,8 +46,12 @@ class Stream:
         (self.pending if self.captured is None else self.captured).append(work)
 
     def drain(self):
-        while self.pending:
-            self.pending.pop(0)()
+        try:
+            while self.pending:
+                self.pending.pop(0)()
+        except IllegalAddressError:
+            self.pending.clear()  # a GPU does nothing more after a fault
+            raise
 
 
 class Driver:
@@ -61,7 +67,7 @@ class Driver:
         self.compilations = 0
         """How often an engine had to compile its kernels for a batch size."""
         self.memory, self.streams, self.graphs = {}, {}, {}
-        self._loaded = {}
+        self._loaded, self._adopted = {}, {}
         self._handles = itertools.count(0x1000)
         self._thread = threading.local()
 
@@ -252,10 +258,20 @@ class Driver:
         assert 0 < grid_x < 2**31
         assert 0 < grid_y < 2**16
         assert 0 < threads <= 1024
-        kernel = self._loaded[int(function)]
+        kernel, reachable = self._loaded[int(function)], partial(self._reachable, self.contexts[-1])
         self.streams[stream].enqueue(
-            kernel.bind((grid_x, grid_y), threads, parameters, self.backwards)
+            kernel.bind((grid_x, grid_y), threads, parameters, self.backwards, reachable)
         )
+
+    def adopt(self, owner, address, size):
+        """Memory that TensorRT or torch would have on the GPU is device memory while it lives."""
+        self._adopted[id(owner)] = address, size
+        weakref.finalize(owner, self._adopted.pop, id(owner), None)
+
+    def _reachable(self, context):
+        """Pinned memory is every context's. Other host memory is none's, even on a Jetson."""
+        blocks = (b for b in list(self.memory.values()) if b.pinned or b.context == int(context))
+        return [*((block.address, block.size) for block in blocks), *self._adopted.copy().values()]
 
     def _allocate(self, size, pinned):
         assert size > 0

@@ -16,7 +16,9 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from boxforge.graph.edit import constant_of
 from boxforge.graph.operators import DOMAIN
+from boxforge.graph.widen import simulate_half
 from boxforge.kernels import tensorrt
 from boxforge.runtime.engine import builder
 from tests.emulator.driver import Allocation
@@ -68,13 +70,14 @@ class Engine:
     device_memory_size_v2 = 4096
 
     def __init__(self, trt, driver, model, max_batch):
+        simulate_half(model := model.clone())
         self._trt, self._driver, self._model, self._max_batch = trt, driver, model, max_batch
         self._tensors = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
         self.num_io_tensors = len(self._tensors)
         self._stages = []
         for is_plugin, nodes in itertools.groupby(model.graph, lambda node: node.domain == DOMAIN):
             if is_plugin:
-                self._stages += [PluginStage(trt, node) for node in nodes]
+                self._stages += [PluginStage(trt, driver, node) for node in nodes]
             else:
                 self._stages.append(StandardStage(model, list(nodes)))
 
@@ -205,7 +208,8 @@ class StandardStage:
 
 
 class PluginStage:
-    def __init__(self, trt, node):
+    def __init__(self, trt, driver, node):
+        self._driver = driver
         fields = {name: attribute.value for name, attribute in node.attributes.items()}
         identity = node.op_type, fields.pop("plugin_version"), fields.pop("plugin_namespace")
         creator = trt.get_plugin_registry().get_creator(*identity)
@@ -222,10 +226,11 @@ class PluginStage:
         self._trt, self._node, self._plugin = trt, node, loaded.attach_to_context(None)
 
     def enqueue(self, arrays, handle, stream):
-        inputs, operator = (
-            [arrays[value.name] for value in self._node.inputs],
-            self._plugin.operator,
-        )
+        for value in self._node.inputs:
+            if value.is_initializer():
+                arrays.setdefault(value.name, np.array(constant_of(value), order="C"))
+        inputs = [arrays[value.name] for value in self._node.inputs]
+        operator = self._plugin.operator
         shapes = operator.output_shapes([array.shape for array in inputs])
         for value, shape in zip(self._node.outputs, shapes, strict=True):
             if value.name not in arrays:
@@ -239,6 +244,9 @@ class PluginStage:
         sides = described[: len(inputs)], described[len(inputs) :]
         size = self._plugin.get_workspace_size(*sides)
         workspace = Allocation(max(size, 1), pinned=False)
+        self._driver.adopt(workspace, workspace.address, size)
+        for array in inputs + outputs:
+            self._driver.adopt(array, array.ctypes.data, array.nbytes)
         descriptions = [[tensor.desc for tensor in side] for side in sides]
         addresses = ([array.ctypes.data for array in side] for side in (inputs, outputs))
         self._plugin.on_shape_change(*descriptions)

@@ -33,6 +33,10 @@ class OnStream(TorchDispatchMode):
         result = _run(operator, args, kwargs)
         # torch frees in stream order: memory outlives the kernels that are launched on it.
         self.made.append(result)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                storage = tensor.untyped_storage()
+                self._driver.adopt(storage, storage.data_ptr(), storage.nbytes())
         if stream.captured is not None and not operator.is_view:
 
             def replay():
