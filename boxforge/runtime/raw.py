@@ -11,6 +11,7 @@ from boxforge.files import StrPath, output_path, replacing
 from boxforge.graph.edit import signature
 from boxforge.graph.operators import attach_functions
 from boxforge.graph.tail import end_with_nms
+from boxforge.graph.widen import simulate_half
 from boxforge.recipe import SizeLike
 from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend, SessionBackend, open_session
 from boxforge.runtime.check import Agreement, check, check_frames
@@ -57,6 +58,7 @@ def export_raw(
         value.name = f"raw {value.name}"
     end_with_nms(whole.graph)
     attach_functions(whole)
+    simulate_half(whole)
     tested = SessionBackend(
         open_session(whole, simulate=True), spec, compiled.canvas, min(batch, 2)
     )

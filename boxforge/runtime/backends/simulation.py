@@ -1,6 +1,6 @@
 """The very graph that TensorRT would be given, on a CPU: for its accuracy, not its speed.
 
-Q/DQ is carried out as written. FP16 arithmetic is done in FP32, as ONNX Runtime does on a CPU.
+Q/DQ is carried out as written. Each FP16 result is rounded to FP16, and overflows as FP16 does.
 """
 
 from pathlib import Path
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from boxforge.graph.operators import attach_functions
 from boxforge.graph.tail import declare_outputs
+from boxforge.graph.widen import simulate_half
 from boxforge.runtime.backends.onnxruntime import SessionBackend, open_session
 from boxforge.runtime.model_file import read_model
 from boxforge.runtime.options import Compiled, Options
@@ -20,6 +21,7 @@ class SimulationBackend(SessionBackend):
 
     def __init__(self, path: Path, options: Options) -> None:
         lowered, compiled = lowered_with_functions(path, options)
+        simulate_half(lowered)
         session = open_session(lowered, simulate=True)
         super().__init__(session, compiled.spec, compiled.canvas, compiled.batch)
         self.precision = compiled.precision
