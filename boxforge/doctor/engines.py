@@ -1,5 +1,6 @@
 """A small model that uses every plugin, through each GPU backend that is installed."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -26,13 +27,32 @@ from boxforge.runtime.options import BackendName, Options
 from boxforge.runtime.pictures import save_picture
 from boxforge.spec import Precision, Regions, Spec
 
-# Its proposals do not depend on the pixels, so that every precision has the same.
+
+def _conv_silu(result: str, source: str, attributes: str = "group = 1") -> str:
+    return f"""
+    [{result}] {result}_sum = Conv <{attributes}> ({source}, {result}_weights, {result}_bias)
+    {result}_gate = Sigmoid ({result}_sum)
+    {result} = Mul ({result}_sum, {result}_gate)"""
+
+
+# The backbone has the patterns that TensorRT fuses in real detectors, each in a kernel that can
+# fail to build: SiLU, a split, a residual Add, pooling, a depthwise layer, upsampling and a Concat.
+# The proposals do not depend on the pixels, so that every precision has the same.
 _MODEL = f"""<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}, "{DOMAIN}": 1]>
 small (float[batch, 3, 64, 96] images, int32[batch, 2] valid_size, float[1] proposal_score)
     => (float[batch, ?, 4] found, float[batch, 4, ?] rated) {{
-    [first] coarse = Conv <strides = [4, 4]> (images, first_weights, first_bias)
-    active = Relu (coarse)
-    [second] features = Conv <pads = [1, 1, 1, 1]> (active, second_weights, second_bias)
+    {_conv_silu("stem", "images", "strides = [4, 4]")}
+    {_conv_silu("wide", "stem")}
+    left, right = Split <axis = 1, num_outputs = 2> (wide)
+    {_conv_silu("branch", "right", "pads = [1, 1, 1, 1]")}
+    residual = Add (right, branch)
+    coarse = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (residual)
+    [deep] deep = Conv <group = 32, pads = [1, 1, 1, 1]> (coarse, deep_weights, deep_bias)
+    active = Relu (deep)
+    upsampled = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">
+        (active, , doubling)
+    merged = Concat <axis = 1> (upsampled, left, residual)
+    [neck] features = Conv (merged, neck_weights, neck_bias)
     size = Cast <to = 1> (valid_size)
     zeros = Sub (size, size)
     zero = ReduceSum (zeros, one)
@@ -47,12 +67,19 @@ small (float[batch, 3, 64, 96] images, int32[batch, 2] valid_size, float[1] prop
     warped = {DOMAIN}.BoxforgeWarp <rows = 2, columns = 2> (regions, images)
     joined = Concat <axis = 2> (aligned, pooled, warped)
     flat = Reshape (joined, by_region)
-    [third] margins = MatMul (flat, third_weights)
+    [head] margins = MatMul (flat, head_weights)
     faint = Sub (margins, offset)
     likelihoods = Sigmoid (faint)
     found = Relu (regions)
     rated = Transpose <perm = [0, 2, 1]> (likelihoods)
 }}"""
+_CONVOLUTIONS = {
+    "stem": (32, 3, 4, 4),
+    "wide": (64, 32, 1, 1),
+    "branch": (32, 32, 3, 3),
+    "deep": (32, 1, 3, 3),
+    "neck": (32, 96, 1, 1),
+}
 
 
 def check_engines(gpu: cuda.Device) -> Iterator[Finding]:
@@ -80,14 +107,11 @@ def _run(folder: Path, backend: BackendName, precision: Precision, gpu: cuda.Dev
 
 def _small_model() -> ir.Model:
     random, proto = np.random.default_rng(0), onnx.parser.parse_model(_MODEL)
-    shapes = {
-        "first_weights": (32, 3, 4, 4),
-        "second_weights": (32, 32, 3, 3),
-        "first_bias": (32,),
-        "second_bias": (32,),
-        "third_weights": (268, 4),
-    }
-    arrays: dict[str, Any] = {name: random.normal(0, 0.07, shape) for name, shape in shapes.items()}
+    arrays: dict[str, Any] = {"head_weights": random.normal(0, 0.07, (268, 4))}
+    for name, shape in _CONVOLUTIONS.items():
+        arrays[f"{name}_weights"] = random.normal(0, math.sqrt(2 / math.prod(shape[1:])), shape)
+        arrays[f"{name}_bias"] = random.normal(0, 0.07, shape[0])
+    arrays["doubling"] = np.array([1, 1, 2, 2])
     arrays["offset"] = np.array(4)  # a faint score shows any error in its margin in full
     arrays["fixed_logits"] = random.normal(0, 1, (1, 200))
     arrays["fixed_anchors"] = np.sort(random.random((200, 2, 2)) * 60, axis=1).reshape(1, 200, 4)

@@ -2,9 +2,12 @@ import json
 
 import pytest
 
-from boxforge.doctor import installed
+from boxforge.doctor import engines, installed
+from boxforge.errors import BuildError
+from boxforge.graph.edit import constant_of
 from boxforge.kernels import cuda
 from boxforge.kernels.roi import RoiPool
+from boxforge.runtime.engine import builder
 from tests.cli.run import run
 
 
@@ -40,3 +43,28 @@ def test_wheels_that_overwrite_one_another_are_named(monkeypatch):
     real = installed._version
     monkeypatch.setattr(installed, "_version", lambda n: "1" if n == "opencv-python" else real(n))
     assert "pip uninstall opencv-python opencv-python-headless" in run("doctor", status=1).out
+
+
+@pytest.mark.usefixtures("_tensorrt")
+def test_int8_builds_where_tensorrt_refuses_fp16_scales_in_a_real_models_patterns(
+    gpu, monkeypatch, tmp_path
+):
+    """On Orin the fault is in the kernel that dequantizes for an operator without weights."""
+    compile_plan, attempts = builder.compile_plan, []
+
+    def as_on_orin(model, order):
+        pairs = [node for node in model.graph if node.op_type.endswith("uantizeLinear")]
+        neighbours = {
+            n.op_type for pair in pairs for n in (*pair.predecessors(), *pair.successors())
+        }
+        scales = {constant_of(pair.inputs[1]).dtype.name for pair in pairs}
+        attempts.append((scales, neighbours))
+        if "float16" in scales and "Add" in neighbours:
+            raise BuildError("Could not infer output types for operation: dequantize")
+        return compile_plan(model, order)
+
+    monkeypatch.setattr(builder, "compile_plan", as_on_orin)
+    monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
+    assert engines._run(tmp_path, "tensorrt", "int8", gpu).matched
+    assert [scales for scales, _ in attempts] == [{"float16"}, {"float32"}]
+    assert attempts[0][1] >= {"Mul", "Add", "Concat", "Conv"}

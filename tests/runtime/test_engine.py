@@ -288,3 +288,13 @@ def test_an_old_parser_is_given_no_fused_norm_of_detrs(detr, empty_cache, monkey
     build_engine(detr, size=256, batch=2, sm=89)
     operators = {node.op_type for node in compile_plan.call_args.args[0].graph}
     assert operators & {"LayerNormalization", "Sqrt"} == {"Sqrt"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "error"), [("fp16", BuildError), ("int8", builder.KilledError)]
+)
+def test_a_failure_that_scales_cannot_explain_is_not_tried_again(monkeypatch, precision, error):
+    monkeypatch.setattr(builder, "compile_plan", compile_plan := Mock(side_effect=error("no")))
+    with pytest.raises(error):
+        build._compile(Mock(), precision, builder.Order(1, None, 89, None))
+    assert compile_plan.call_count == 1

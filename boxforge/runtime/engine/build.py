@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from boxforge.errors import CheckError, ModelError, OptionError, UnavailableError
+from boxforge.errors import BuildError, CheckError, ModelError, OptionError, UnavailableError
 from boxforge.files import StrPath, cache_folder, code_digest, digest, output_path
 from boxforge.kernels import cuda, tensorrt
 from boxforge.recipe import SizeLike
@@ -19,6 +20,9 @@ from boxforge.runtime.model_file import is_engine, read_model, read_spec
 from boxforge.runtime.options import Compiled, Options
 from boxforge.runtime.pictures import Frame
 from boxforge.spec import Precision
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 log = logging.getLogger(__name__)
 
@@ -143,11 +147,29 @@ def _obtain(
             fused_norms=tensorrt.parses_fused_norms(),
         )
         del content
-        plan = builder.compile_plan(lowered, _order(compiled.batch, gpu, platform))
+        plan = _compile(lowered, compiled.precision, _order(compiled.batch, gpu, platform))
         engine = EngineFile(plan, compiled, platform)
         agreement = check_engine(engine, model, gpu, frames) if gpu else None
         engine.write(path)
     return Built(path, engine, False, agreement)
+
+
+def _compile(lowered: "ir.Model", precision: Precision, order: builder.Order) -> bytes:
+    """On Orin, TensorRT can make a DQ's output FP32 and then find no kernel for its FP16 scale.
+
+    Only the build shows which graphs it does this to. FP16 comes first, since it moves fewer bytes.
+    """
+    from boxforge.graph.widen import widen_quantization
+
+    try:
+        return builder.compile_plan(lowered, order)
+    except BuildError as error:
+        if precision != "int8" or isinstance(error, builder.KilledError):
+            raise
+        log.info("TensorRT refused INT8 with FP16 scales. Building with the same scales in FP32")
+        log.debug("%s", error)
+    widen_quantization(lowered)
+    return builder.compile_plan(lowered, order)
 
 
 def _able_to_run(precision: Precision | None, gpu: cuda.Device) -> cuda.Device:

@@ -27,6 +27,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ORDER, _MODEL, _PLAN = "order.json", "model.onnx", "model.plan"
+_KILLED = (
+    "The build was killed, most likely for lack of memory. Close other programs, "
+    "or build with a smaller --size or --batch."
+)
+
+
+class KilledError(BuildError):
+    """The builder was stopped from outside, which says nothing about the graph."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ def compile_plan(model: "ir.Model", order: Order) -> bytes:
             errors="replace",
         )
         said = child.stdout.strip()
+        if child.returncode < 0 and child.returncode == -signal.SIGKILL:  # Windows has no such name
+            raise KilledError(f"{_KILLED}\n{said}".strip())
         if child.returncode:
             raise BuildError(f"{_explain(child.returncode)}\n{said}".strip())
         if said:  # without a GPU it complains of that, and builds all the same
@@ -73,11 +83,6 @@ def compile_plan(model: "ir.Model", order: Order) -> bytes:
 def _explain(status: int) -> str:
     if status > 0:
         return "TensorRT could not build the engine:"
-    if status == -signal.SIGKILL:
-        return (
-            "The build was killed, most likely for lack of memory. Close other programs, "
-            "or build with a smaller --size or --batch."
-        )
     return f"TensorRT's builder crashed ({signal.Signals(-status).name}):"
 
 
