@@ -25,6 +25,8 @@ class Platform:
     sm: int | None
     """None for every architecture that TensorRT-RTX builds for by default."""
     plugins: str = PLUGIN_VERSION
+    multiprocessors: int | None = None
+    """On a GPU with fewer than it was built for, an engine can deadlock."""
 
     def __str__(self) -> str:
         architecture = f"sm_{self.sm}" if self.sm else "any GPU that it supports"
@@ -92,6 +94,11 @@ class EngineFile:
             fault = f"by {built.tensorrt}, and this machine has {tensorrt.version()}"
         elif built.sm not in (None, gpu.sm) or built.gpu not in (None, gpu.name):
             fault = f"for {built.gpu or 'a GPU'} (sm_{built.sm}), not for {gpu.name} (sm_{gpu.sm})"
+        elif (built.multiprocessors or 0) > gpu.multiprocessors:
+            fault = (
+                f"for {built.multiprocessors} multiprocessors, and this GPU has "
+                f"{gpu.multiprocessors}. On a Jetson, that number depends on the power mode"
+            )
         elif built.plugins != PLUGIN_VERSION and not self.compiled.raw:
             fault = (
                 f"with version {built.plugins} of the plugins, which are now at {PLUGIN_VERSION}"
