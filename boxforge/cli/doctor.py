@@ -53,6 +53,7 @@ def _findings(device: int) -> "Iterator[Finding]":
     from boxforge.measure.power import power_mode
 
     facts = [gpu.name, f"sm_{gpu.sm}", f"CUDA {cuda.driver_version()} driver"]
+    facts += [f"{gpu.multiprocessors} multiprocessors"]
     facts += [f"{cuda.free_memory(gpu) / 1e9:.1f} GB free" + ", shared" * gpu.integrated]
     facts += [f"power mode {mode}"] if (mode := power_mode()) else []
     yield Finding("GPU", "ok", ", ".join(facts))

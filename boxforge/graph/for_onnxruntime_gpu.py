@@ -28,7 +28,7 @@ def split_off_nms(model: ir.Model) -> ir.Model:
     ]
     graph.remove(node, safe=True)
     for output, nms_input in zip(graph.outputs, nms.graph.inputs, strict=False):
-        output.name, output.dtype = f"candidates/{nms_input.name}", nms_input.dtype
+        output.name, output.type = f"candidates/{nms_input.name}", nms_input.type
     graph.inputs[:] = [value for value in graph.inputs if value.uses()]
     attach_functions(model, dense=True)
     tidy(model)

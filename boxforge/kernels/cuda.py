@@ -57,6 +57,8 @@ class Device:
     context: Any
     integrated: bool = False
     """Whether its memory is the host's, as on a Jetson."""
+    multiprocessors: int = 0
+    """Every Orin has the same name, and some power modes switch off part of its GPU."""
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", self.context)
@@ -100,9 +102,9 @@ def _open_device(index: int) -> Device:
         )
     handle = call("cuDeviceGet", index)
     context = call("cuDevicePrimaryCtxRetain", handle)
-    return Device(
-        index, _name(handle), _sm(handle), context, bool(_attribute(handle, "INTEGRATED"))
-    )
+    integrated = _attribute(handle, "INTEGRATED")
+    multiprocessors = _attribute(handle, "MULTIPROCESSOR_COUNT")
+    return Device(index, _name(handle), _sm(handle), context, bool(integrated), multiprocessors)
 
 
 def free_memory(gpu: Device) -> int:

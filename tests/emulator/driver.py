@@ -58,7 +58,7 @@ class Driver:
     """Methods named `do_cuX` answer for `cuX`; everything else comes from the real bindings."""
 
     def __init__(self):
-        self.name, self.sm = "Emulated GPU", 89
+        self.name, self.sm, self.multiprocessors = "Emulated GPU", 89, 16
         self.devices, self.integrated, self.free_bytes = 1, False, 8 << 30
         self.default_stream, self.events, self._primary = Stream(), {}, {}
         self.backwards = False
@@ -133,6 +133,7 @@ class Driver:
     def do_cuDeviceGetAttribute(self, attribute, device):
         major, minor = divmod(self.sm, 10)
         known = {"MAJOR": major, "MINOR": minor, "INTEGRATED": self.integrated}
+        known["COUNT"] = self.multiprocessors
         return known[attribute.name.rpartition("_")[2]]
 
     def do_cuDevicePrimaryCtxRetain(self, device):

@@ -12,13 +12,14 @@ from unittest.mock import Mock
 import pytest
 from packaging.requirements import Requirement
 
-from boxforge import build_engine
+from boxforge import Detector, build_engine
 from boxforge.doctor import installed
-from boxforge.errors import UnavailableError
+from boxforge.errors import ModelError, UnavailableError
 from boxforge.kernels import compiler, cuda
 from boxforge.measure import power
 from boxforge.runtime.engine import builder
 from tests.cli.run import run
+from tests.models import spotted
 
 
 @pytest.fixture
@@ -151,3 +152,25 @@ def test_bench_reads_the_power_mode_and_the_meter(spots, tmp_path, monkeypatch, 
     assert (report["conditions"]["power_mode"], report["watts"]) == ("MAXN_SUPER", watts)
     assert report["millijoules_per_frame"] == pytest.approx(1000 * watts / report["fps"])
     assert "mJ a frame" in run("bench", spots, "--runs", 5).out
+
+
+@pytest.mark.usefixtures("_tensorrt")
+def test_no_engine_runs_in_a_power_mode_with_less_of_the_gpu_than_built_it(
+    spots, emulator, tmp_path, monkeypatch
+):
+    def switch_to(multiprocessors):
+        emulator.multiprocessors = multiprocessors
+        cuda._open_device.cache_clear()
+
+    monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
+    switch_to(16)
+    large = build_engine(spots, tmp_path / "large.engine").path
+    switch_to(6)
+    with pytest.raises(ModelError, match=r"16 multiprocessors, and this GPU has 6.*boxforge build"):
+        Detector(large)
+    small = build_engine(spots, tmp_path / "small.engine")
+    assert not small.cached
+    switch_to(16)
+    assert build_engine(spots).cached
+    with Detector(small.path) as detector:
+        assert detector(spotted((0, 0, 0, 255))).names == ["red"]

@@ -124,7 +124,9 @@ def _obtain(
 ) -> Built:
     from filelock import FileLock
 
-    platform = Platform(tensorrt.version(), gpu.name if gpu else None, gpu.sm if gpu else sm)
+    platform = Platform(tensorrt.version(), None, sm)
+    if gpu:
+        platform = replace(platform, gpu=gpu.name, sm=gpu.sm, multiprocessors=gpu.multiprocessors)
     content = model.read_bytes()
     compiled = Compiled.choose(read_spec(content, model), options, raw)
     key = digest(content, compiled, platform, code_digest("onnx", "onnx-ir", "polygraphy"))
