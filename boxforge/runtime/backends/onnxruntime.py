@@ -77,6 +77,7 @@ def open_session(
     sides: Mapping[str, int] | None = None,
     provider: object = "CPUExecutionProvider",
     origin: object = "The lowered graph",
+    disabled: tuple[str, ...] = (),
 ) -> Any:
     """`simulate` runs Q/DQ as written, in float. Without `spin`, idle threads sleep."""
     options = onnxruntime.SessionOptions()
@@ -84,7 +85,7 @@ def open_session(
     options.log_severity_level = 4  # its errors reach us as exceptions
     options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
     # It would round before a float layer's pooling, where it has no fast kernel for bytes.
-    options.add_session_config_entry(_DISABLED, "QDQPropagationTransformer")
+    options.add_session_config_entry(_DISABLED, ";".join(["QDQPropagationTransformer", *disabled]))
     if not spin:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for name, side in (sides or {}).items():
