@@ -26,7 +26,9 @@ class CudaBackend(SessionBackend):
         prefer_older_opset(model)
         self.precision, self.device, self._index = compiled.precision, f"GPU {device}", device
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN where they came as wheels
-        session = open_session(model, provider=(CUDA, {"device_id": device, "use_tf32": 0}))
+        provider = CUDA, {"device_id": device, "use_tf32": 0}
+        # In opset 18, version 1.23 fails as it fuses two Reshapes, which cost nothing anyway.
+        session = open_session(model, provider=provider, disabled=("ReshapeFusion",))
         if CUDA not in session.get_providers():
             raise UnavailableError(
                 f"onnxruntime-gpu could not start on GPU {device}. It needs a driver, and the CUDA "
