@@ -17,10 +17,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxforge.errors import InferenceError, OptionError, UnavailableError, needs_extra
+from boxforge.errors import (
+    InferenceError,
+    OptionError,
+    UnavailableError,
+    install_advice,
+    needs_extra,
+    on_jetson,
+)
 
 MEMINFO = Path("/proc/meminfo")
 _started_in: set[int] = set()
+_idle_streams: dict[int, list[int]] = {}  # by context
 
 
 @functools.cache
@@ -49,6 +57,8 @@ class Device:
     context: Any
     integrated: bool = False
     """Whether its memory is the host's, as on a Jetson."""
+    multiprocessors: int = 0
+    """Every Orin has the same name, and some power modes switch off part of its GPU."""
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", self.context)
@@ -85,14 +95,16 @@ def _open_device(index: int) -> Device:
     if index not in range(count):
         raise OptionError(f"There is no GPU {index!r}: this machine has {count}, counted from 0.")
     if (needed := toolkit()) > call("cuDriverGetVersion") // 1000:
+        update = "Update the driver, or run on the CPU with --device cpu."
         raise UnavailableError(
             f"The packages here are for CUDA {needed}, and the NVIDIA driver only for "
-            f"{driver_version()}. Update the driver, or run on the CPU with --device cpu."
+            f"{driver_version()}. {install_advice('cuda') if on_jetson() else update}"
         )
     handle = call("cuDeviceGet", index)
-    name = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode()
     context = call("cuDevicePrimaryCtxRetain", handle)
-    return Device(index, name, _sm(handle), context, bool(_attribute(handle, "INTEGRATED")))
+    integrated = _attribute(handle, "INTEGRATED")
+    multiprocessors = _attribute(handle, "MULTIPROCESSOR_COUNT")
+    return Device(index, _name(handle), _sm(handle), context, bool(integrated), multiprocessors)
 
 
 def free_memory(gpu: Device) -> int:
@@ -128,6 +140,10 @@ def current_sm() -> int:
     return _sm(call("cuCtxGetDevice"))
 
 
+def current_name() -> str:
+    return _name(call("cuCtxGetDevice"))
+
+
 class Resources:
     """Owns memory, streams and graphs, and frees them together, newest first."""
 
@@ -143,9 +159,19 @@ class Resources:
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(pointer))
 
     def stream(self) -> int:
-        """A stream that does not wait for the application's default one."""
-        flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
-        return self._own("cuStreamDestroy", call("cuStreamCreate", int(flags)))
+        """A stream that does not wait for the application's default one.
+
+        It is reused and never destroyed. torch's allocator files its cached memory by stream, and
+        a library that exports a frame through DLPack may remember the stream too.
+        """
+        idle = _idle_streams.setdefault(current_context(), [])
+        try:
+            stream = idle.pop()
+        except IndexError:
+            flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+            stream = int(call("cuStreamCreate", int(flags)))
+        self._owned.callback(idle.append, stream)
+        return stream
 
     def event(self) -> int:
         flags = driver().CUevent_flags.CU_EVENT_DISABLE_TIMING
@@ -248,6 +274,10 @@ def _require_same_process() -> None:
             "This process was forked from one that uses CUDA, which does not survive a fork. "
             'Start workers with multiprocessing\'s "spawn", or open every detector after the fork.'
         )
+
+
+def _name(handle: Any) -> str:
+    return str(call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode())
 
 
 def _sm(handle: Any) -> int:

@@ -8,12 +8,15 @@ import contextlib
 import ctypes
 import itertools
 import threading
+import weakref
 from collections import Counter
+from functools import partial
 
 import numpy as np
 from cuda.bindings import driver as real
 
-from tests.emulator.kernels import Kernel
+from boxforge.kernels import cuda
+from tests.emulator.kernels import IllegalAddressError, Kernel
 
 _FENCE, _JUNK = 256, 0xFF  # as a float, the junk is NaN
 _WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuDriver")
@@ -36,28 +39,35 @@ class Allocation:
 class Stream:
     def __init__(self):
         self.pending, self.captured, self.thread = [], None, None
+        self.known_to_torch = False
 
     def enqueue(self, work):
         self.thread = threading.get_ident()
         (self.pending if self.captured is None else self.captured).append(work)
 
     def drain(self):
-        while self.pending:
-            self.pending.pop(0)()
+        try:
+            while self.pending:
+                self.pending.pop(0)()
+        except IllegalAddressError:
+            self.pending.clear()  # a GPU does nothing more after a fault
+            raise
 
 
 class Driver:
     """Methods named `do_cuX` answer for `cuX`; everything else comes from the real bindings."""
 
     def __init__(self):
-        self.name, self.sm = "Emulated GPU", 89
+        self.name, self.sm, self.multiprocessors = "Emulated GPU", 89, 16
         self.devices, self.integrated, self.free_bytes = 1, False, 8 << 30
         self.default_stream, self.events, self._primary = Stream(), {}, {}
         self.backwards = False
         """Run blocks and threads last to first."""
         self.calls = Counter()
+        self.compilations = 0
+        """How often an engine had to compile its kernels for a batch size."""
         self.memory, self.streams, self.graphs = {}, {}, {}
-        self._loaded = {}
+        self._loaded, self._adopted = {}, {}
         self._handles = itertools.count(0x1000)
         self._thread = threading.local()
 
@@ -80,6 +90,11 @@ class Driver:
     @property
     def contexts(self):
         return vars(self._thread).setdefault("contexts", [])
+
+    def require_all_freed(self):
+        idle = {stream for streams in cuda._idle_streams.values() for stream in streams}
+        leaks = self.memory, self.streams.keys() - idle, self.graphs, self.events
+        assert not any(leaks), "something was not freed"
 
     def require_no_capture(self, what):
         assert all(s.captured is None for s in self._own_streams()), f"{what} during a capture"
@@ -118,6 +133,7 @@ class Driver:
     def do_cuDeviceGetAttribute(self, attribute, device):
         major, minor = divmod(self.sm, 10)
         known = {"MAJOR": major, "MINOR": minor, "INTEGRATED": self.integrated}
+        known["COUNT"] = self.multiprocessors
         return known[attribute.name.rpartition("_")[2]]
 
     def do_cuDevicePrimaryCtxRetain(self, device):
@@ -202,6 +218,7 @@ class Driver:
         return real.CUstream(self._register(self.streams, Stream()))
 
     def do_cuStreamDestroy(self, stream):
+        assert not self.streams[int(stream)].known_to_torch, "torch's allocator still holds it"
         self.streams.pop(int(stream)).drain()
 
     def do_cuStreamSynchronize(self, stream):
@@ -242,10 +259,20 @@ class Driver:
         assert 0 < grid_x < 2**31
         assert 0 < grid_y < 2**16
         assert 0 < threads <= 1024
-        kernel = self._loaded[int(function)]
+        kernel, reachable = self._loaded[int(function)], partial(self._reachable, self.contexts[-1])
         self.streams[stream].enqueue(
-            kernel.bind((grid_x, grid_y), threads, parameters, self.backwards)
+            kernel.bind((grid_x, grid_y), threads, parameters, self.backwards, reachable)
         )
+
+    def adopt(self, owner, address, size):
+        """Memory that TensorRT or torch would have on the GPU is device memory while it lives."""
+        self._adopted[id(owner)] = address, size
+        weakref.finalize(owner, self._adopted.pop, id(owner), None)
+
+    def _reachable(self, context):
+        """Pinned memory is every context's. Other host memory is none's, even on a Jetson."""
+        blocks = (b for b in list(self.memory.values()) if b.pinned or b.context == int(context))
+        return [*((block.address, block.size) for block in blocks), *self._adopted.copy().values()]
 
     def _allocate(self, size, pinned):
         assert size > 0

@@ -16,10 +16,15 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from boxforge.graph.edit import constant_of
 from boxforge.graph.operators import DOMAIN
+from boxforge.graph.widen import simulate_half
 from boxforge.kernels import tensorrt
 from boxforge.runtime.engine import builder
 from tests.emulator.driver import Allocation
+
+_STANDARD_PLUGINS = ("RoiAlign",)
+_NO_KERNELS = b"kernels:"
 
 graphs_by_plan = {}
 """It outlives a test, as the engine cache does."""
@@ -28,19 +33,30 @@ graphs_by_plan = {}
 def install(monkeypatch, driver):
     trt, compile_plan = tensorrt.load(), builder.compile_plan
 
-    def compile_and_remember(model, order):
-        plan = compile_plan(model, order)
-        graphs_by_plan[hashlib.sha256(plan).digest()] = model, order.batch
-        return plan
-
     def deserialize_cuda_engine(plan):
         assert driver.contexts, "TensorRT would pick a context of its own"
         known = graphs_by_plan.get(hashlib.sha256(plan).digest())
+        if known and not registered and any(n.op_type in _STANDARD_PLUGINS for n in known[0].graph):
+            return None
         return known and _double(trt.ICudaEngine, Engine(trt, driver, *known))
 
+    # Mainline's registry is empty in a new process, until the application asks for its plugins.
+    registered = []
+    tensorrt.register_standard_plugins.cache_clear()
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        register = trt.init_libnvinfer_plugins
+        monkeypatch.setattr(
+            trt, "init_libnvinfer_plugins", lambda *given: registered.append(register(*given))
+        )
+
     runtime = _double(trt.Runtime, SimpleNamespace(deserialize_cuda_engine=deserialize_cuda_engine))
-    monkeypatch.setattr(builder, "compile_plan", compile_and_remember)
+    monkeypatch.setattr(builder, "compile_plan", lambda *job: remember(compile_plan(*job), *job))
     monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
+
+
+def remember(plan, model, order):
+    graphs_by_plan[hashlib.sha256(plan).digest()] = model, order.batch
+    return plan
 
 
 def _double(real_class, behaviour):
@@ -54,13 +70,14 @@ class Engine:
     device_memory_size_v2 = 4096
 
     def __init__(self, trt, driver, model, max_batch):
+        simulate_half(model := model.clone())
         self._trt, self._driver, self._model, self._max_batch = trt, driver, model, max_batch
         self._tensors = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
         self.num_io_tensors = len(self._tensors)
         self._stages = []
         for is_plugin, nodes in itertools.groupby(model.graph, lambda node: node.domain == DOMAIN):
             if is_plugin:
-                self._stages += [PluginStage(trt, node) for node in nodes]
+                self._stages += [PluginStage(trt, driver, node) for node in nodes]
             else:
                 self._stages.append(StandardStage(model, list(nodes)))
 
@@ -75,14 +92,34 @@ class Engine:
         return modes.INPUT if self._tensors[name].is_graph_input() else modes.OUTPUT
 
     def create_runtime_config(self):
-        return NonCallableMock(spec_set=self._trt.IRuntimeConfig)
+        config = NonCallableMock(spec_set=self._trt.IRuntimeConfig)
+        config.create_runtime_cache = lambda: _double(self._trt.IRuntimeCache, RuntimeCache())
+        return config
 
     def create_execution_context(self, config):
-        return _double(self._trt.IExecutionContext, Context(self))
+        cache = RuntimeCache()
+        if isinstance(config, NonCallableMock) and config.set_runtime_cache.called:
+            (cache,) = config.set_runtime_cache.call_args.args
+        return _double(self._trt.IExecutionContext, Context(self, cache))
+
+
+class RuntimeCache:
+    """TensorRT-RTX's compiled kernels. Here they are one byte for each batch size that has run."""
+
+    _kernels = _NO_KERNELS
+
+    def serialize(self):
+        return self._kernels
+
+    def deserialize(self, blob):
+        if valid := blob.startswith(_NO_KERNELS):
+            self._kernels = blob
+        return valid
 
 
 class Context:
-    def __init__(self, engine):
+    def __init__(self, engine, cache):
+        self._cache = cache
         self._engine, self._driver = engine, engine._driver
         self._shapes = {name: tuple(engine.get_tensor_shape(name)) for name in engine._tensors}
         self._addresses, self._inner, self._scratch, self._ran = {}, {}, None, False
@@ -112,6 +149,9 @@ class Context:
         assert all(-1 not in self._shapes[value.name] for value in graph.inputs)
         self._ran = True
         batch, arrays = self._shapes["images"][0], self._inner
+        if (kernels := bytes([batch - 1])) not in self._cache.serialize().removeprefix(_NO_KERNELS):
+            self._cache.deserialize(self._cache.serialize() + kernels)
+            self._driver.compilations += 1
         for name, value in self._engine._tensors.items():
             shape = [batch if side == -1 else side for side in self._shapes[name]]
             arrays[name] = self._array(self._addresses[name], shape, value.dtype.numpy())
@@ -168,7 +208,8 @@ class StandardStage:
 
 
 class PluginStage:
-    def __init__(self, trt, node):
+    def __init__(self, trt, driver, node):
+        self._driver = driver
         fields = {name: attribute.value for name, attribute in node.attributes.items()}
         identity = node.op_type, fields.pop("plugin_version"), fields.pop("plugin_namespace")
         creator = trt.get_plugin_registry().get_creator(*identity)
@@ -185,10 +226,11 @@ class PluginStage:
         self._trt, self._node, self._plugin = trt, node, loaded.attach_to_context(None)
 
     def enqueue(self, arrays, handle, stream):
-        inputs, operator = (
-            [arrays[value.name] for value in self._node.inputs],
-            self._plugin.operator,
-        )
+        for value in self._node.inputs:
+            if value.is_initializer():
+                arrays.setdefault(value.name, np.array(constant_of(value), order="C"))
+        inputs = [arrays[value.name] for value in self._node.inputs]
+        operator = self._plugin.operator
         shapes = operator.output_shapes([array.shape for array in inputs])
         for value, shape in zip(self._node.outputs, shapes, strict=True):
             if value.name not in arrays:
@@ -202,6 +244,9 @@ class PluginStage:
         sides = described[: len(inputs)], described[len(inputs) :]
         size = self._plugin.get_workspace_size(*sides)
         workspace = Allocation(max(size, 1), pinned=False)
+        self._driver.adopt(workspace, workspace.address, size)
+        for array in inputs + outputs:
+            self._driver.adopt(array, array.ctypes.data, array.nbytes)
         descriptions = [[tensor.desc for tensor in side] for side in sides]
         addresses = ([array.ctypes.data for array in side] for side in (inputs, outputs))
         self._plugin.on_shape_change(*descriptions)

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -27,7 +28,9 @@ def test_a_frame_of_any_size_at_any_threshold_is_one_graph_launch(spots, emulato
             assert len(found) == (1 if score == 0.9 else 2)
             assert found.boxes[0].tolist() == [edge * scale for edge in (40, 16, 48, 24)]
         per_frame = ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"]
-        assert emulator.calls == dict.fromkeys(per_frame, 3)
+        # The frame of 4.5 MiB is sent ahead of its graph, in five strips.
+        ahead = Counter(cuCtxPushCurrent=1, cuMemcpyHtoDAsync=5, cuCtxPopCurrent=1)
+        assert emulator.calls == Counter(per_frame * 3) + ahead
 
 
 def test_a_frame_beyond_full_hd_grows_the_buffers(spots, gpu_backend):
@@ -96,3 +99,20 @@ def test_torch_leaves_the_applications_precision_settings_as_they_were(spots, gp
         assert gc.isenabled()
     finally:
         conv.fp32_precision, matmul.fp32_precision = before
+
+
+def test_torch_has_one_memory_pool_for_all_batch_sizes_also_after_the_buffers_grow(spots, emulator):
+    with Detector(spots, backend="torch", batch=3) as detector:
+        for scale in (1, 25):
+            frame = spotted((0, 0, 0, 255), scale=scale)
+            for count in (3, 2, 1):
+                assert list(map(len, detector.batch([frame] * count))) == [1] * count
+            assert list((+emulator.torch_pools).values()) == [3]
+    assert not +emulator.torch_pools
+
+
+def test_a_stream_that_torch_has_seen_goes_to_the_next_detector(spots, emulator):
+    for _ in range(3):
+        with Detector(spots, backend="torch") as detector:
+            assert len(detector(spotted((0, 0, 0, 255)))) == 1
+    assert (emulator.calls["cuStreamCreate"], emulator.calls["cuStreamDestroy"]) == (1, 0)
