@@ -8,8 +8,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from boxforge.files import cache_folder
 from boxforge.kernels.compiler import FOLDER
 
@@ -45,15 +43,19 @@ class Kernel:
             for address, size in zip(addresses, self._sizes, strict=True)
         ]
 
+        arguments = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
+        shape = (ctypes.c_uint * 4)(*grid, threads, backwards)
+
         def run():
-            arguments = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
-            shape = (ctypes.c_uint * 4)(*grid, threads, backwards)
-            own = [(ctypes.addressof(c), ctypes.sizeof(c)) for c in (*copies, arguments, shape)]
-            spans, address = _disjoint([*own, *reachable()]), ctypes.c_size_t()
+            own = ((ctypes.addressof(c), ctypes.sizeof(c)) for c in (*copies, arguments, shape))
+            spans, address = _disjoint((*own, *reachable())), ctypes.c_size_t()
             library = _library(self._file)
+            launch, count = (
+                getattr(library, f"launch_{self.name}"),
+                ctypes.c_size_t(len(spans) // 2),
+            )
             outcome = library.checked_launch(
-                *(library[f"launch_{self.name}"], shape, arguments),
-                *(spans.ctypes, ctypes.c_size_t(len(spans)), ctypes.byref(address)),
+                launch, shape, arguments, spans, count, ctypes.byref(address)
             )
             if outcome == _REFUSED:
                 del _loaded[self._file]
@@ -65,11 +67,16 @@ class Kernel:
         return run
 
 
+@functools.lru_cache(64)  # a graph launches the same kernels on the same memory again and again
 def _disjoint(blocks):
-    """[n, 2]: the starts and ends of the blocks, in order, less those that lie within another."""
-    spans = np.array(blocks, np.uintp).cumsum(axis=1)
-    spans = spans[np.lexsort((~spans[:, 1], spans[:, 0]))]
-    return spans[spans[:, 1] == np.maximum.accumulate(spans[:, 1])]
+    """The start and the end of each block in turn, in order, with overlapping blocks joined."""
+    edges = []
+    for start, size in sorted(blocks):
+        if edges and start < edges[-1]:
+            edges[-1] = max(edges[-1], start + size)
+        else:
+            edges += [start, start + size]
+    return (ctypes.c_size_t * len(edges))(*edges)
 
 
 @functools.cache
