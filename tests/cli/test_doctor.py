@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from boxforge.doctor import engines, installed
+from boxforge.doctor import engines, installed, models
 from boxforge.errors import BuildError
 from boxforge.graph.edit import constant_of
 from boxforge.kernels import cuda
@@ -24,6 +24,7 @@ def test_on_a_gpu_it_proves_every_kernel_and_both_precisions(gpu):
         assert found[topic]["state"] == "ok"
     for topic in ("tensorrt, fp16", "tensorrt, int8"):
         assert "on 2 pictures agree" in found[topic]["text"]
+        assert "on 2 pictures agree" in found[f"{topic}, YOLO"]["text"]
 
 
 @pytest.mark.usefixtures("_tensorrt", "gpu")
@@ -65,6 +66,6 @@ def test_int8_builds_where_tensorrt_refuses_fp16_scales_in_a_real_models_pattern
 
     monkeypatch.setattr(builder, "compile_plan", as_on_orin)
     monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
-    assert engines._run(tmp_path, "tensorrt", "int8", gpu).matched
+    assert engines._run(tmp_path, models.yolo, "tensorrt", "int8", gpu).matched
     assert [scales for scales, _ in attempts] == [{"float16"}, {"float32"}]
     assert attempts[0][1] >= {"Mul", "Add", "Concat", "Conv"}
