@@ -1,12 +1,12 @@
 """The anchor-based head that YOLO has used from v2 to v7, in each of its dialects."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from boxforge.export.family import Cells, Head, corners
+from boxforge.export.family import Cells, Head
 
 
 def doubled_and_squared(activated: Tensor) -> Tensor:
@@ -29,9 +29,14 @@ class AnchorHead(Head):
     """From raw values to multiples of the anchor."""
     classify: Callable[[Tensor], Tensor] = torch.sigmoid
     """From raw values, [batch, classes, anchors, cells], to values of at most 1."""
+    count: int = field(init=False)
+    """Of the anchors. A tracer would make a tensor of their length."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", len(self.anchors))
 
     def telling(self, channels: int) -> range:
-        return range(4, channels, channels // len(self.anchors))
+        return range(4, channels, channels // self.count)
 
     def bound(self, values: Tensor) -> Tensor:
         return self.activate(values)
@@ -42,11 +47,11 @@ class AnchorHead(Head):
 
     def boxes(self, cells: Cells) -> Tensor:
         values = self._by_anchor(cells.values)
-        offset = self.activate(values[:, :, :2]) * self.reach - (self.reach - 1) / 2
-        size = self.size(values[:, :, 2:4]) * self.anchors[:, :, None]
-        x = (offset[:, :, 0] + cells.column) * self.stride[1]
-        y = (offset[:, :, 1] + cells.row) * self.stride[0]
-        return corners(x, y, size[:, :, 0], size[:, :, 1])
+        origin = torch.stack([cells.column, cells.row]) - (self.reach - 1) / 2
+        offset = self.activate(values[:, :, :2]) * self.reach
+        centre = (offset + origin) * torch.tensor(self.stride[::-1])[:, None]
+        half = self.size(values[:, :, 2:4]) * (self.anchors[:, :, None] / 2)
+        return torch.cat([centre - half, centre + half], dim=2).transpose(2, 3).flatten(1, 2)
 
     def _by_anchor(self, values: Tensor) -> Tensor:
-        return torch.unflatten(values, 1, (len(self.anchors), -1))
+        return values.reshape(values.shape[0], self.count, -1, values.shape[2])

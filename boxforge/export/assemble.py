@@ -9,7 +9,7 @@ from boxforge import __version__
 from boxforge.export.decode import Decode
 from boxforge.export.family import Imported
 from boxforge.export.own.onnx_file import OnnxNetwork
-from boxforge.export.trace import FREE, trace
+from boxforge.export.trace import Tracer
 from boxforge.graph.edit import forget_shapes, tidy
 from boxforge.graph.fold import fold_constants
 from boxforge.graph.fuse import fuse_into_convolutions
@@ -20,7 +20,7 @@ from boxforge.recipe import Recipe
 from boxforge.spec import IMAGES, PROPOSAL_SCORE, PROPOSALS, VALID_SIZE
 
 
-def assemble(imported: Imported) -> ir.Model:
+def assemble(imported: Imported, trace: Tracer) -> ir.Model:
     recipe, network = imported.spec.recipe, imported.network.eval()
     batch: int | str = "batch" if imported.spec.batches else 1
     images, valid_size = _examples(
@@ -32,13 +32,13 @@ def assemble(imported: Imported) -> ir.Model:
         inputs += (proposals,) if regions.given else (torch.zeros(1), proposals)
     with torch.no_grad():
         raws = list(network(*inputs))
-    by_picture = {0: FREE} if imported.spec.batches else {}
-    by_size = {2: FREE, 3: FREE} if recipe.multiple else {}
+    by_image = [0] if imported.spec.batches else []
+    by_size = [2, 3] if recipe.multiple else []
     if isinstance(network, OnnxNetwork):
         model = network.model
     else:
-        by_rank = {1: {}, 2: by_picture, 3: by_picture | {1: FREE}, 4: by_picture | by_size}
-        model = trace(network, inputs, tuple(by_rank[each.ndim] for each in inputs))
+        by_rank = {1: [], 2: by_image, 3: [*by_image, 1], 4: by_image + by_size}
+        model = trace(network, inputs, [by_rank[each.ndim] for each in inputs])
     graph = model.graph
     sides = ("height", "width") if recipe.multiple else recipe.size
     graph.inputs[0].name, graph.inputs[0].shape = IMAGES, ir.Shape([batch, 3, *sides])
@@ -49,7 +49,7 @@ def assemble(imported: Imported) -> ir.Model:
         graph.inputs[2].name = PROPOSAL_SCORE
         own = next(node for node in graph if node.op_type == Proposals.name)
         graph.inputs.pop().replace_all_uses_with(own.outputs[0])
-    _append_decode(graph, imported, raws, valid_size)
+    _append_decode(graph, imported, raws, valid_size, trace)
 
     # The two traces named their free sides independently, so equal names would mean nothing.
     forget_shapes(graph)
@@ -87,18 +87,18 @@ def _examples(recipe: Recipe, batch: int, large: bool) -> tuple[Tensor, Tensor]:
 
 
 def _append_decode(
-    graph: ir.Graph, imported: Imported, raws: list[Tensor], valid_size: Tensor
+    graph: ir.Graph, imported: Imported, raws: list[Tensor], valid_size: Tensor, trace: Tracer
 ) -> None:
     """Continue from the network's raw outputs to the end of the model."""
-    by_picture = {0: FREE} if len(valid_size) > 1 else {}
+    by_image = [0] if len(valid_size) > 1 else []
     raw_axes = [
-        {axis: FREE for axis, side in enumerate(value.shape or ()) if not isinstance(side, int)}
-        for value in graph.outputs
+        [axis for axis in range(raw.ndim) if value.shape is None or value.shape.is_dynamic(axis)]
+        for raw, value in zip(raws, graph.outputs, strict=True)
     ]
     module = Decode(imported)
     chosen = [torch.cat([cells, cells]) for cells in module.every_cell(raws)]  # never a single one
-    free_axes = (raw_axes, [{0: FREE}] * len(chosen), by_picture)
-    decode = trace(module, (raws, chosen, valid_size), free_axes).graph
+    free_axes = [*raw_axes, *[[0]] * len(chosen), by_image]
+    decode = trace(module, [*raws, *chosen, valid_size], free_axes).graph
 
     raw_inputs, chosen_inputs = decode.inputs[: len(raws)], decode.inputs[len(raws) : -1]
     ir.convenience.replace_all_uses_with(

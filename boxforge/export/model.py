@@ -10,17 +10,19 @@ from typing import Any, Protocol
 import onnx_ir as ir
 from torch import nn
 
-from boxforge.errors import ModelError, OptionError
+from boxforge.errors import BoxforgeError, ModelError, OptionError
 from boxforge.export import darknet, detr, named, own, rcnn, ultralytics, yolov5
 from boxforge.export.assemble import assemble
 from boxforge.export.family import Imported, Request
 from boxforge.export.names import given_names
 from boxforge.export.source import SourceBackend
+from boxforge.export.trace import Tracer, trace_by_running, trace_symbolically
 from boxforge.files import StrPath, output_path, replacing, require_downloaded
 from boxforge.recipe import Channels, Interpolation, Resize, SizeLike, Triple
 from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from boxforge.runtime.check import Agreement, check, check_frames
 from boxforge.runtime.model_file import read_spec
+from boxforge.runtime.pictures import Frame
 from boxforge.spec import Architecture, Spec
 
 log = logging.getLogger(__name__)
@@ -113,9 +115,23 @@ def export_model(
         if read_spec(path.read_bytes(), path).int8:
             log.warning("%s has an INT8 plan, and the new file will not. Calibrate it again.", path)
     with replacing(path) as draft:
-        ir.save(assemble(imported), draft)
-        agreement = check(OnnxRuntimeBackend(draft), SourceBackend(imported), frames)
+        agreement = _write_checked(imported, draft, frames)
     return Exported(path, imported.spec, agreement)
+
+
+def _write_checked(imported: Imported, path: Path, frames: Sequence[Frame]) -> Agreement:
+    """Use the quick tracer if it gives a graph that passes the check, and else the symbolic one."""
+
+    def write(trace: Tracer) -> Agreement:
+        ir.save(assemble(imported, trace), path)
+        return check(OnnxRuntimeBackend(path), SourceBackend(imported), frames)
+
+    if not imported.spec.regions:  # only the symbolic tracer can emit our operators
+        try:
+            return write(trace_by_running)
+        except BoxforgeError as error:
+            log.debug("Tracing again, with symbolic shapes: %s", error)
+    return write(trace_symbolically)
 
 
 def _importer_for(request: Request) -> Importer:

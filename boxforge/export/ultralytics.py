@@ -129,9 +129,9 @@ class DistanceHead(Head):
         if self.bins > 1:
             shares = torch.unflatten(distances, 1, (4, self.bins)).softmax(dim=2)
             distances = (shares * torch.arange(float(self.bins))[:, None]).sum(dim=2)
-        left, top, right, bottom = distances.unbind(1)
-        x, y = cells.column + 0.5, cells.row + 0.5
-        return torch.stack([x - left, y - top, x + right, y + bottom], dim=2) * self.stride
+        centre = torch.stack([cells.column, cells.row] * 2) + 0.5
+        outwards = torch.tensor([-1.0, -1.0, 1.0, 1.0])[:, None]  # left, top, right, bottom
+        return (centre + distances * outwards).transpose(1, 2) * self.stride
 
 
 def _refuse_other_tasks(class_names: list[str], origin: object) -> None:

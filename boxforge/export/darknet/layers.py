@@ -149,20 +149,21 @@ class Shortcut(Layer):
     def __init__(self, section: Section, earlier: Sequence[Shape]) -> None:
         super().__init__(section, earlier)
         self.reads += _references(section, "from", earlier)
+        self.widths = [earlier[index].channels for index in self.reads[1:]]
         _same_grid(section, "from", [earlier[index] for index in self.reads])
         if section.text("weights_type", "none") != "none":
             raise section.error("weighted shortcuts are not supported.", "weights_type")
         self.activation = read_activation(section, "linear")
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
-        channels = x.shape[1]
-        for other in others:
-            if other.shape[1] == channels:
+        channels = self.shape.channels
+        for other, width in zip(others, self.widths, strict=True):
+            if width == channels:
                 x = x + other
-            elif other.shape[1] > channels:
+            elif width > channels:
                 x = x + other[:, :channels]
             else:
-                x = torch.cat([x[:, : other.shape[1]] + other, x[:, other.shape[1] :]], dim=1)
+                x = torch.cat([x[:, :width] + other, x[:, width:]], dim=1)
         return ACTIVATIONS[self.activation](x)
 
 
