@@ -35,7 +35,7 @@ Backend = Annotated[
     BackendName,
     typer.Option(
         metavar="NAME",
-        help="auto takes the first of tensorrt, torch and onnxruntime that can run here. "
+        help="auto takes the first of tensorrt, torch, openvino and onnxruntime that can run here. "
         "simulation runs TensorRT's graph on the CPU, to measure its accuracy.",
         rich_help_panel=_RUNNING,
     ),
@@ -43,7 +43,8 @@ Backend = Annotated[
 Precision = Annotated[
     Literal["auto", spec.Precision],
     typer.Option(
-        help="auto is fp16 on a GPU, else fp32. int8 needs a calibrated model.",
+        help="auto is fp16 on a GPU; bf16 on openvino, if the CPU has it and the model passes "
+        "the check in it; and otherwise fp32. int8 needs a calibrated model.",
         rich_help_panel=_RUNNING,
     ),
 ]

@@ -15,14 +15,15 @@ from boxforge.graph.operators import OPSET, SHORTLIST
 from boxforge.graph.plugins import infer_plugin_shapes
 
 
-def fold_constants(model: ir.Model) -> None:
+def fold_constants(model: ir.Model, *, keep_shortlists: bool = False) -> None:
     """Fold and infer shapes in turn, since each lets the other go further."""
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.IdentityEliminationPass()(model)
     while True:
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
         learnt = infer_plugin_shapes(model.graph)
-        if not sum(_fold(model.graph, node) for node in model.graph) and not learnt:
+        nodes = (n for n in model.graph if not (keep_shortlists and n.op_type == SHORTLIST))
+        if not sum(_fold(model.graph, node) for node in nodes) and not learnt:
             break
         tidy(model)
 

@@ -16,10 +16,11 @@ from boxforge.graph.int8.layers import Layer, find_silus, is_plain
 from boxforge.graph.operators import SHORTLIST
 
 
-def gather_before_convolving(model: ir.Model) -> None:
+def gather_before_convolving(model: ir.Model, *, planar: bool = False) -> None:
+    """With `planar`, no whole map is turned into rows: the dense channels stay a convolution."""
     graph = model.graph
     for node in list(graph):
-        if _gathers_shortlist(node) and (head := _Head.ending_in(graph, node)):
+        if _gathers_shortlist(node) and (head := _Head.ending_in(graph, node, planar)):
             head.rewrite()
     graph.sort()
     tidy(model)
@@ -48,9 +49,9 @@ def _convolution(value: ir.Value) -> Layer | None:
 
 class _Head:
     def __init__(
-        self, graph: ir.Graph, cells: ir.Node, telling: ir.Node, layers: list[Layer]
+        self, graph: ir.Graph, cells: ir.Node, telling: ir.Node, layers: list[Layer], planar: bool
     ) -> None:
-        self._op = partial(append, graph)
+        self._op, self._planar = partial(append, graph), planar
         self._gather, self._telling, self._layers = cells, telling, layers
         self._silus = {product.outputs[0] for product in find_silus(graph)}
         self._flat = operands(cells)[0]
@@ -61,7 +62,7 @@ class _Head:
             self._base = before  # its size is theirs, and it stays
 
     @classmethod
-    def ending_in(cls, graph: ir.Graph, gather: ir.Node) -> "_Head | None":
+    def ending_in(cls, graph: ir.Graph, gather: ir.Node, planar: bool) -> "_Head | None":
         """Convolutions, maybe joined, flattened, and gathered once by cell and once by channel."""
         flat = operands(gather)[0]
         flatten, others = flat.producer(), [node for node in _readers(flat) if node is not gather]
@@ -77,7 +78,7 @@ class _Head:
         alone = all(len(_readers(value)) == 1 for value in (raw, *parts))
         if len(layers) < len(parts) or not (pointwise and alone):
             return None
-        return cls(graph, gather, telling, layers)
+        return cls(graph, gather, telling, layers, planar)
 
     def rewrite(self) -> None:
         op, cells = self._op, operands(self._gather)[1]
@@ -95,7 +96,12 @@ class _Head:
                 dense.append(op("Reshape", layer.output, [0, 0, -1]))
                 sparse.append(op("Gather", dense[-1], cells, axis=2))
                 continue
-            if len(told):
+            if len(told) and self._planar:
+                bias = None if layer.bias is None else layer.bias[told]
+                channels_only = op("Conv", layer.input, layer.weights[told], bias)
+                dense.append(op("Reshape", channels_only, [0, 0, -1]))
+                rows = self._gather_rows(layer.input, cells)
+            elif len(told):
                 every = self._table(layer.input)
                 dense.append(self._columns(self._product(every, layer, told)))
                 rows = op("Gather", every, cells, axis=1)
@@ -128,7 +134,7 @@ class _Head:
     def _rows(self, value: ir.Value, cells: ir.Value) -> ir.Value:
         op, activation = self._op, value.producer()
         if activation is None or self._only_source(value) is None:
-            return op("Gather", self._table(value), cells, axis=1)
+            return self._gather_rows(value, cells)
         layer = _convolution(operands(activation)[0])
         assert layer is not None
         self._maps += [value, layer.output]
@@ -167,6 +173,12 @@ class _Head:
         slots = op("ScatterElements", op("Expand", count, length), wanted, numbers)
         padded = op("Pad", self._rows(layer.input, wanted), [0, 0, 0, 0, 1, 0])
         return op("Reshape", op("Gather", padded, op("Gather", slots, places), axis=1), [0, 0, -1])
+
+    def _gather_rows(self, value: ir.Value, cells: ir.Value) -> ir.Value:
+        op = self._op
+        if self._planar:
+            return self._columns(op("Gather", op("Reshape", value, [0, 0, -1]), cells, axis=2))
+        return op("Gather", self._table(value), cells, axis=1)
 
     def _table(self, value: ir.Value) -> ir.Value:
         """Every cell's row."""

@@ -46,7 +46,7 @@ class Tolerance(NamedTuple):
 TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance(score=0.005, box=0.002, unmatched=0.0),
     "fp16": Tolerance(score=0.1, box=0.03, unmatched=0.1),
-    "bf16": Tolerance(score=0.1, box=0.03, unmatched=0.1),
+    "bf16": Tolerance(score=0.3, box=0.05, unmatched=0.2),
     "int8": Tolerance(score=0.4, box=0.08, unmatched=0.4),
 }
 

@@ -51,8 +51,9 @@ class Overrides(TypedDict, total=False):
 class Detector:
     """Runs an exported `.onnx` or a built `.engine`.
 
-    `backend="auto"` takes TensorRT, else torch on a GPU, else ONNX Runtime, and `precision="auto"`
-    takes FP16 on a GPU. `device` is a GPU's number, or "cpu". `size` fixes the canvas.
+    `backend="auto"` takes TensorRT, else torch on a GPU, else OpenVINO, else ONNX Runtime.
+    `precision="auto"` takes FP16 on a GPU, and BF16 on OpenVINO if the CPU has it and the model
+    passes the check in it. `device` is a GPU's number, or "cpu". `size` fixes the canvas.
     `batch` is the most pictures in one run, and `max_detections` the most boxes that any call may
     ask for. `threads` limits the CPU's. `proposer` takes the place of selective search, for a Fast
     R-CNN or an R-CNN.

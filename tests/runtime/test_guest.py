@@ -35,7 +35,7 @@ import os, sys, numpy
 {"import torch" * (torch_at == "torch first")}
 import boxforge
 from boxforge.runtime.backends import onnxruntime
-onnxruntime._threads = lambda: 2
+onnxruntime.default_threads = lambda: 2
 detector = boxforge.Detector({str(spots)!r})
 {"import torch" * (torch_at == "torch last")}
 frame = numpy.full((64, 96, 3), (0, 0, 255), "uint8")

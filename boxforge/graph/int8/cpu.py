@@ -96,7 +96,8 @@ def quantize_for_cpu(model: ir.Model, plan: Plan) -> None:
         if layer in scales and channels_last.is_pointwise(layer):
             channels_last.restate_in_int8(graph, layer, plan.layers[layer.name])
         elif layer in scales:
-            _use_integer_weights(graph, layer, plan.layers[layer.name], scales[layer])
+            _use_integer_bias(graph, layer, plan.layers[layer.name], scales[layer])
+            use_integer_weights(graph, layer, plan.layers[layer.name])
         elif layer in islands:
             channels_last.restate_in_float(graph, layer)
     for node in filter(channels_last.is_plain_resize, [node for node in graph if node in nodes]):
@@ -108,20 +109,19 @@ def quantize_for_cpu(model: ir.Model, plan: Plan) -> None:
     tidy(model)
 
 
-def _use_integer_weights(
-    graph: ir.Graph, layer: Layer, weights: Weights, input_scale: float
-) -> None:
-    zeros = np.zeros(len(weights.scales), np.int8)
+def use_integer_weights(graph: ir.Graph, layer: Layer, weights: Weights) -> None:
+    integers, zeros = layer.as_weights(weights.integers), np.zeros(len(weights.scales), np.int8)
+    parts = constants(graph, f"{layer.name}/weights", q=integers, scale=weights.scales, zero=zeros)
+    layer.node.replace_input_with(1, dequantize(graph, parts, axis=layer.axis))
+
+
+def _use_integer_bias(graph: ir.Graph, layer: Layer, weights: Weights, input_scale: float) -> None:
     if layer.bias is not None:
         scales = weights.scales * np.float32(input_scale)
         bias = np.rint(weights.bias / scales).clip(-(2**30), 2**30).astype(np.int32)
-        parts = constants(
-            graph, f"{layer.name}/bias", q=bias, scale=scales, zero=zeros.astype(np.int32)
-        )
+        zeros = np.zeros(len(scales), np.int32)
+        parts = constants(graph, f"{layer.name}/bias", q=bias, scale=scales, zero=zeros)
         layer.node.replace_input_with(2, dequantize(graph, parts, axis=0))
-    integers = layer.as_weights(weights.integers)
-    parts = constants(graph, f"{layer.name}/weights", q=integers, scale=weights.scales, zero=zeros)
-    layer.node.replace_input_with(1, dequantize(graph, parts, axis=layer.axis))
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

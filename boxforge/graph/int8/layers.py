@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from boxforge.graph.edit import constant_of, operands
 from boxforge.graph.half import WEIGHTED, feeding_weighted_layers
+from boxforge.spec import ALL_THRESHOLDS, PROPOSALS, VALID_SIZE
+
+_NOT_PIXELS = frozenset([VALID_SIZE, PROPOSALS, *ALL_THRESHOLDS])  # a part of a model has others
 
 MOVES = frozenset(["Concat", "MaxPool", "Resize", "Split", "Slice"])
 """These only move values about, so what goes in and what comes out share one scale."""
@@ -74,7 +77,7 @@ class Layer:
 
 def weighted_layers(graph: ir.Graph) -> list[Layer]:
     """Every layer that pixels flow through and that multiplies them by a constant matrix."""
-    from_pixels, layers = {graph.inputs[0]}, []
+    from_pixels, layers = {value for value in graph.inputs if value.name not in _NOT_PIXELS}, []
     for node in graph:
         if node.op_type != "Shape" and not from_pixels.isdisjoint(node.inputs):
             from_pixels.update(node.outputs)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,17 +15,21 @@ from boxforge.runtime.options import BackendName, DeviceName, Options
 
 log = logging.getLogger(__name__)
 
-_NEEDS_GPU = (
-    "needs an NVIDIA GPU, with TensorRT, torch or onnxruntime-gpu. The CPU runs fp32 and int8."
-)
+_NEEDS_GPU = "needs an NVIDIA GPU, with TensorRT, torch or onnxruntime-gpu. The CPU runs fp32, bf16 and int8."
 
 
 def open_backend(path: Path, name: BackendName, options: Options, device: DeviceName) -> Backend:
     require_choice("backend", name, BackendName)
     if device == "cpu":
         if is_engine(path) or name in ("tensorrt", "torch"):
-            raise OptionError("The CPU runs an .onnx model, on the onnxruntime backend.")
-        return _simulation(path, options, 0) if name == "simulation" else _on_cpu(path, options)
+            raise OptionError(
+                "The CPU runs an .onnx model, on the openvino or onnxruntime backend."
+            )
+        return (
+            _simulation(path, options, 0)
+            if name == "simulation"
+            else _on_cpu(path, options, 0, name)
+        )
     if not isinstance(device, int):
         raise OptionError(f"device is a GPU's number or 'cpu', not {device!r}.")
     if is_engine(path):
@@ -42,14 +47,17 @@ def torch_sees_gpu() -> bool:
     return sees_gpu()
 
 
-def _best_present(options: Options) -> str:
+def _best_present(options: Options) -> BackendName:
+    """`auto` stands for the rest: onnxruntime-gpu, or else the best that the CPU has."""
+    if options.precision == "bf16":
+        return "openvino"
     if not cuda.has_gpu():
-        return "onnxruntime"
+        return "auto"
     if tensorrt.module_name():
         return "tensorrt"
     if options.precision == "int8":
         log.warning("On a GPU, INT8 needs TensorRT, which is not installed.")
-        return "onnxruntime"
+        return "auto"
     if torch_sees_gpu():
         return "torch"
     from boxforge.runtime.backends.onnxruntime import has_cuda
@@ -58,7 +66,7 @@ def _best_present(options: Options) -> str:
         log.warning(
             "There is a GPU, but nothing to use it with. `boxforge doctor` says what to add."
         )
-    return "onnxruntime"
+    return "auto"
 
 
 def _tensorrt(path: Path, options: Options, device: int) -> Backend:
@@ -78,10 +86,12 @@ def _torch(path: Path, options: Options, device: int) -> Backend:
     return open_on_torch(path, options, gpu)
 
 
-def _onnxruntime(path: Path, options: Options, device: int) -> Backend:
+def _onnxruntime_gpu_or_cpu(
+    path: Path, options: Options, device: int, name: BackendName
+) -> Backend:
     from boxforge.runtime.backends.onnxruntime import has_cuda
 
-    if has_cuda() and options.precision != "int8":
+    if has_cuda() and options.precision not in ("int8", "bf16"):
         from boxforge.runtime.backends.onnxruntime_cuda import CudaBackend
 
         try:
@@ -90,17 +100,19 @@ def _onnxruntime(path: Path, options: Options, device: int) -> Backend:
             if device or options.precision == "fp16":
                 raise
             log.warning("%s Running on the CPU.", error)
+    return _on_cpu(path, options, device, name)
+
+
+def _on_cpu(path: Path, options: Options, device: int, name: BackendName) -> Backend:
+    from boxforge.runtime.backends.cpu_choice import open_on_cpu
+
+    if device and name == "openvino":
+        raise OptionError(f"The openvino backend runs on the CPU, not on GPU {device}.")
     if device:
         raise UnavailableError(f"Device {device} {_NEEDS_GPU}")
-    return _on_cpu(path, options)
-
-
-def _on_cpu(path: Path, options: Options) -> Backend:
-    from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
-
     if options.precision == "fp16":
         raise UnavailableError(f"Precision fp16 {_NEEDS_GPU}")
-    return OnnxRuntimeBackend(path, options)
+    return open_on_cpu(path, name, options)
 
 
 def _simulation(path: Path, options: Options, device: int) -> Backend:
@@ -112,6 +124,8 @@ def _simulation(path: Path, options: Options, device: int) -> Backend:
 _OPENERS: dict[str, Callable[[Path, Options, int], Backend]] = {
     "tensorrt": _tensorrt,
     "torch": _torch,
-    "onnxruntime": _onnxruntime,
+    "openvino": partial(_on_cpu, name="openvino"),
+    "onnxruntime": partial(_onnxruntime_gpu_or_cpu, name="onnxruntime"),
+    "auto": partial(_onnxruntime_gpu_or_cpu, name="auto"),
     "simulation": _simulation,
 }

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU: the default without a GPU, and the reference."""
+"""ONNX Runtime on the CPU: the backend of the base install, and the reference."""
 
 import os
 from collections.abc import Mapping
@@ -11,9 +11,10 @@ import onnxruntime
 from boxforge.errors import InferenceError
 from boxforge.recipe import Size
 from boxforge.runtime.backends.base import Outputs
+from boxforge.runtime.backends.cpu_cache import ModelBytes
 from boxforge.runtime.backends.host import HostBackend
-from boxforge.runtime.backends.tuned import tuned_model
-from boxforge.runtime.model_file import read_spec, unreadable_model
+from boxforge.runtime.backends.tuned import graph_for_onnxruntime
+from boxforge.runtime.model_file import unreadable_model
 from boxforge.runtime.options import Options
 from boxforge.spec import Spec
 
@@ -53,13 +54,14 @@ class OnnxRuntimeBackend(SessionBackend):
     name = "onnxruntime"
 
     def __init__(self, path: Path, options: Options | None = None) -> None:
-        spec = read_spec(content := path.read_bytes(), path)
+        model = ModelBytes.read(path)
+        spec, content = model.spec, model.content
         canvas, batch, threads, sides = None, 1, 0, {}
         if options:
             canvas = options.size and spec.recipe.canvas(options.size)
             batch, threads = spec.require_batch(options.batch or 1), options.threads or 0
             self.precision = options.precision or "fp32"
-            content = tuned_model(path, content, self.precision == "int8")
+            content = graph_for_onnxruntime(model, self.precision == "int8")
             # What is known now need not be worked out again for each frame.
             sides = {"batch": 1} if batch == 1 else {}
             if fixed := canvas or spec.recipe.only_canvas:
@@ -81,7 +83,7 @@ def open_session(
 ) -> Any:
     """`simulate` runs Q/DQ as written, in float. Without `spin`, idle threads sleep."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or _threads()
+    options.intra_op_num_threads = threads or default_threads()
     options.log_severity_level = 4  # its errors reach us as exceptions
     options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
     # It would round before a float layer's pooling, where it has no fast kernel for bytes.
@@ -103,7 +105,7 @@ def open_session(
     return session
 
 
-def _threads() -> int:
+def default_threads() -> int:
     """Left alone, ONNX Runtime takes every core of the machine, even those that are not ours."""
     ours = cv2.getNumberOfCPUs()  # it heeds affinity and a container's quota
     return ours if ours < (os.cpu_count() or 1) else 0

@@ -1,64 +1,81 @@
-"""The graph that a CPU runs: the file's, rewritten for speed, and maybe in INT8.
-
-Making it takes a second, and importing onnx most of that, so it is cached.
-"""
-
-import os
-from contextlib import suppress
-from itertools import accumulate
-from pathlib import Path
+"""The graphs that the CPU backends run: the file's graph, rewritten for speed or for INT8."""
 
 import cv2
 
-from boxforge.files import cache_folder, code_digest, digest, write_atomically
+from boxforge.recipe import Size
+from boxforge.runtime.backends.cpu_cache import ModelBytes, cached
+from boxforge.runtime.model_file import read_model
 
 _AVX2, _AVX512 = 11, 13  # as OpenCV numbers them
-_KEPT_BYTES = 2 << 30  # in the cache; the least recently used go
 _LARGEST_FLOAT = 600 << 20  # a larger model's time is in its last layers, which nothing here helps
 
 
-def tuned_model(path: Path, content: bytes, int8: bool) -> bytes:
-    if len(content) > _LARGEST_FLOAT and not int8:
-        return content
-    name = f"{digest(content, int8, _block(), code_digest('onnx', 'onnx-ir'))}.graph"
-    with suppress(OSError):
-        cached = cache_folder("cpu") / name
-        seal, _, tuned = cached.read_bytes().partition(b"\n")
-        with suppress(OSError):
-            os.utime(cached)
-        if seal == digest(tuned).encode():
-            return tuned
-    tuned = _tune(path, content, int8)
-    with suppress(OSError):  # without a cache it only starts more slowly
-        write_atomically(cache_folder("cpu") / name, b"%s\n%s" % (digest(tuned).encode(), tuned))
-        files = sorted(cache_folder("cpu").glob("[!.]*.graph"), key=os.path.getmtime, reverse=True)
-        for file, total in zip(files, accumulate(map(os.path.getsize, files)), strict=True):
-            if total > _KEPT_BYTES:
-                file.unlink()
-    return tuned
+def graph_for_onnxruntime(source: ModelBytes, int8: bool) -> bytes:
+    if len(source.content) > _LARGEST_FLOAT and not int8:
+        return source.content
+
+    def make() -> dict[str, bytes]:
+        import onnx_ir as ir
+
+        from boxforge.graph.channels import widen_narrow_channels
+        from boxforge.graph.int8.cpu import quantize_for_cpu
+        from boxforge.graph.int8.plan import stored_plan
+        from boxforge.graph.sparse import gather_before_convolving
+        from boxforge.graph.winograd import use_winograd
+
+        model, spec = read_model(source.path, source.content)
+        plan = stored_plan(model, "cpu") if int8 else None
+        gather_before_convolving(model)
+        if plan:
+            quantize_for_cpu(model, plan)
+        else:
+            widen_narrow_channels(model, _block())
+            use_winograd(model, spec.recipe.canvas(None))
+        return {"graph": ir.to_proto(model).SerializeToString()}
+
+    return cached(make, "onnxruntime", source.digest, int8, _block())["graph"]
+
+
+def stages_for_openvino(
+    source: ModelBytes, int8: bool, canvas: Size | None, dense: bool
+) -> list[tuple[str, bytes]]:
+    """Each stage's role and graph, for one image. With `dense`, proposals fill every slot."""
+
+    def make() -> dict[str, bytes]:
+        import onnx_ir as ir
+
+        from boxforge.graph.fold import fold_constants
+        from boxforge.graph.int8.openvino import quantize_for_openvino
+        from boxforge.graph.int8.plan import stored_plan
+        from boxforge.graph.operators import attach_functions
+        from boxforge.graph.sparse import gather_before_convolving
+        from boxforge.graph.split import split_convolutions
+        from boxforge.graph.stages import split_into_stages
+        from boxforge.graph.upsample import convolve_before_upsampling
+
+        model, _ = read_model(source.path, source.content)
+        plan = stored_plan(model, "cpu") if int8 else None
+        gather_before_convolving(model, planar=True)
+        for value in model.graph.inputs:
+            known = {"batch": 1, **(canvas._asdict() if canvas else {})}
+            value.shape = ir.Shape(known.get(str(side), side) for side in value.shape or ())
+        if dense:
+            attach_functions(model, dense=True)
+        fold_constants(model, keep_shortlists=True)
+        parts = {}
+        for index, (role, stage) in enumerate(split_into_stages(model)):
+            if plan and role == "network":
+                quantize_for_openvino(stage, plan)
+            if role == "network":
+                split_convolutions(stage)
+                convolve_before_upsampling(stage)
+            parts[f"{index}.{role}"] = ir.to_proto(stage).SerializeToString()
+        return parts
+
+    parts = cached(make, "openvino", source.digest, int8, canvas, dense)
+    return [(name.partition(".")[2], graph) for name, graph in parts.items()]
 
 
 def _block() -> int:
     """The channels that ONNX Runtime packs together on this CPU."""
     return 16 if cv2.checkHardwareSupport(_AVX512) else 8 if cv2.checkHardwareSupport(_AVX2) else 1
-
-
-def _tune(path: Path, content: bytes, int8: bool) -> bytes:
-    import onnx_ir as ir
-
-    from boxforge.graph.channels import widen_narrow_channels
-    from boxforge.graph.int8.cpu import quantize_for_cpu
-    from boxforge.graph.int8.plan import stored_plan
-    from boxforge.graph.sparse import gather_before_convolving
-    from boxforge.graph.winograd import use_winograd
-    from boxforge.runtime.model_file import read_model
-
-    model, spec = read_model(path, content)
-    plan = stored_plan(model, "cpu") if int8 else None
-    gather_before_convolving(model)
-    if plan:
-        quantize_for_cpu(model, plan)
-    else:
-        widen_narrow_channels(model, _block())
-        use_winograd(model, spec.recipe.canvas(None))
-    return bytes(ir.to_proto(model).SerializeToString())

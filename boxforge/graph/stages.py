@@ -1,0 +1,147 @@
+"""Cut a model into stages, so that OpenVINO runs the heavy parts and ONNX Runtime the rest.
+
+| Role    | Holds                                               | Precision          |
+|---------|-----------------------------------------------------|--------------------|
+| network | Weighted layers, and what lies between them         | FP32, BF16 or INT8 |
+| pooling | RoIAlign over a feature pyramid                     | FP32               |
+| rest    | Decoding, the sparse heads, proposals and NMS       | FP32               |
+
+A one-stage detector is a network and then the rest. An R-CNN has a second network, for its regions.
+"""
+
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from boxforge.graph.cut import extract, producers
+from boxforge.graph.edit import append, operands, tidy
+from boxforge.graph.half import WEIGHTED
+from boxforge.graph.int8.layers import Layer, is_plain
+from boxforge.graph.operators import SHORTLIST
+from boxforge.kernels.roi import RoiAlign
+from boxforge.spec import IMAGES
+
+Role = Literal["network", "pooling", "rest"]
+
+# These, like our own operators, rank scores or read coordinates, so no network may hold them.
+_BARRIERS = frozenset("If Loop Scan NonZero NonMaxSuppression TopK RoiAlign MaxRoiPool".split())
+
+
+class Stage(NamedTuple):
+    role: Role
+    model: ir.Model
+
+
+def split_into_stages(model: ir.Model) -> list[Stage]:
+    """Each stage reads, by name, the model's inputs and the outputs of earlier stages."""
+    graph = model.graph
+    common.InlinePass(lambda function: function.name == RoiAlign.name)(model)
+    tidy(model)
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    depths = _depths(graph)
+    feeding = _feeding_layers(graph, depths)
+    roles: dict[ir.Node, Role] = dict.fromkeys(graph, "rest")
+    roles |= dict.fromkeys(_pooling_nodes(graph), "pooling")
+    roles |= dict.fromkeys(_network_nodes(graph, depths, feeding), "network")
+
+    def order(node: ir.Node) -> tuple[int, int]:
+        """At each depth: pooling, barriers and what feeds the network, the network, the others."""
+        rest = 1 if _is_barrier(node) or node in feeding else 3
+        return depths[node], {"pooling": 0, "rest": rest, "network": 2}[roles[node]]
+
+    runs = groupby(sorted(graph, key=order), roles.__getitem__)
+    stages = [Stage(role, extract(model, list(nodes))) for role, nodes in runs]
+    for role, part in stages:
+        if role == "network":
+            _declare_channels(part.graph)
+        elif role == "pooling":
+            _pool_channels_last(part.graph)
+    return stages
+
+
+def _is_barrier(node: ir.Node) -> bool:
+    return bool(node.domain) or node.op_type in _BARRIERS
+
+
+def _depths(graph: ir.Graph) -> dict[ir.Node, int]:
+    """The most barriers on any path up to each node, itself included."""
+    depths: dict[ir.Node, int] = {}
+    for node in graph:
+        depths[node] = max(map(depths.__getitem__, producers(node)), default=0) + _is_barrier(node)
+    return depths
+
+
+def _feeding_layers(graph: ir.Graph, depths: dict[ir.Node, int]) -> set[ir.Node]:
+    """The weighted layers that no candidate filter precedes, and what feeds them at their depth."""
+    sparse: set[ir.Node] = set()
+    for node in graph:
+        if node.op_type == SHORTLIST or not sparse.isdisjoint(producers(node)):
+            sparse.add(node)
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        if node.op_type in WEIGHTED and node not in sparse and not _decodes_distances(node):
+            found.add(node)
+        if node in found:
+            found.update(each for each in producers(node) if depths[each] == depths[node])
+    return found
+
+
+def _decodes_distances(node: ir.Node) -> bool:
+    """Whether it is DFL's weighted sum, which Ultralytics' own export writes as a convolution."""
+    producer = operands(node)[0].producer()
+    while producer is not None and producer.op_type in ("Reshape", "Transpose"):
+        producer = operands(producer)[0].producer()
+    return node.op_type == "Conv" and producer is not None and producer.op_type == "Softmax"
+
+
+def _network_nodes(
+    graph: ir.Graph, depths: dict[ir.Node, int], feeding: set[ir.Node]
+) -> set[ir.Node]:
+    """The first network starts at the image. A later one starts at its first weighted layer."""
+    network: set[ir.Node] = set()
+    for node in filter(feeding.__contains__, graph):
+        follows = any(each in network and depths[each] == depths[node] for each in producers(node))
+        if depths[node] == 0 or node.op_type in WEIGHTED or follows:
+            network.add(node)
+    # A map that the next stage needs only for its shape need not be handed over.
+    for node in graph:
+        if node.op_type == "Shape" and (producer := operands(node)[0].producer()) in network:
+            readers = (each for each in producer.successors() if each.op_type != "Shape")
+            if network.issuperset(readers):
+                network.add(node)
+    return network
+
+
+def _pooling_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Each level's RoIAlign, and the Concat that joins them."""
+    averaging = (node for node in graph if node.attributes.get_string("mode", "avg") == "avg")
+    aligns = {node for node in averaging if node.op_type == "RoiAlign"}
+    joins = (node for align in aligns for node in align.successors() if node.op_type == "Concat")
+    return aligns | {node for node in joins if aligns.issuperset(producers(node))}
+
+
+def _declare_channels(graph: ir.Graph) -> None:
+    """OpenVINO must know a layer's input channels, which inference loses at a Reshape."""
+    for node in graph:
+        if node.op_type in ("Conv", "Gemm") and is_plain(node):
+            layer = Layer(node)
+            if layer.input.is_graph_input() and layer.input.name != IMAGES:
+                channels = layer.weights.shape[1 - layer.axis] * layer.groups
+                layer.input.shape = ir.Shape([None, channels, *[None] * (layer.weights.ndim - 2)])
+
+
+def _pool_channels_last(graph: ir.Graph) -> None:
+    """Put an identity convolution before each RoIAlign.
+
+    OpenVINO pools ten times as fast from a channels-last map, and only a convolution gives it one.
+    """
+    for node in [node for node in graph if node.op_type == "RoiAlign"]:
+        source, regions, images = operands(node)
+        regions.shape, images.shape = ir.Shape([None, 4]), ir.Shape([None])
+        if source.shape is not None and isinstance(channels := source.shape[1], int):
+            ones = np.ones((channels, 1, 1, 1), np.float32)
+            node.replace_input_with(0, append(graph, "Conv", source, ones, group=channels))
+    graph.sort()

@@ -1,0 +1,50 @@
+"""Load OpenVINO without its telemetry, and ask it about this CPU."""
+
+import functools
+import os
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from boxforge.errors import UnavailableError, needs_extra
+
+# Earlier versions report every import to their vendor, and no variable stops them.
+_PACKAGES, _OLDEST = ("openvino", "openvino-telemetry"), (2026, 5)
+
+
+@functools.cache
+def load() -> Any:
+    for name in _PACKAGES:
+        for found in metadata.distributions(name=name):
+            if tuple(map(int, re.findall(r"\d+", found.version))) < _OLDEST:
+                raise UnavailableError(
+                    f"{name} {found.version} is too old for the openvino backend. "
+                    "In the boxforge checkout, run: pip install '.[openvino]'"
+                )
+            break  # the first on the path is the one that is imported
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    try:
+        with needs_extra("openvino", "The openvino backend"):
+            import openvino
+    except ImportError as error:
+        raise UnavailableError(f"openvino is installed but does not import: {error}") from error
+    return openvino
+
+
+@functools.cache
+def core() -> Any:
+    return load().Core()
+
+
+def has_native_bf16() -> bool:
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def has_amx() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "amx_int8" in info.read_text()
+
+
+def cpu_name() -> str:
+    return str(core().get_property("CPU", "FULL_DEVICE_NAME"))
