@@ -94,7 +94,7 @@ def measure(source, data, folder, draws, peer_draws):
         result = calibrate(model, chosen, folder / "int8.onnx")
         print(
             f"{source}, draw {draw}: {time.perf_counter() - started:.0f} s, "
-            f"{result.speed.fp32_ms / result.speed.int8_ms:.2f}x on this CPU; {result.summary}",
+            f"{result.speed.float_ms / result.speed.int8_ms:.2f}x on this CPU; {result.summary}",
             flush=True,
         )
         for pattern, backend in [("tensorrt", "simulation"), ("cpu", "onnxruntime")]:

@@ -4,15 +4,17 @@ It compares the very same rows before NMS. Unlike AP, it is therefore smooth eno
 layers apart on a few pictures, and the drifts of separate layers add up.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from boxforge.calib.observe import Array
+from boxforge.calib.parallel import in_parallel, shared_session
 from boxforge.calib.sample import Sample
 from boxforge.errors import PictureError
+from boxforge.graph.cut import cut_before
 from boxforge.graph.edit import add_constant, operands, tidy
 from boxforge.graph.int8.cpu import quantize_for_cpu
 from boxforge.graph.int8.plan import Plan
@@ -81,25 +83,69 @@ class Drift:
                 "would lose. Give pictures of the objects that it detects."
             )
 
-    def overall(self, plan: Plan, pattern: Pattern, samples: Sequence[Sample]) -> float:
-        return float(self.measure(plan, pattern, samples).sum() / self.evidence(samples).sum())
+    def overall(
+        self, plans: Sequence[Plan], pattern: Pattern, samples: Sequence[Sample]
+    ) -> list[float]:
+        """The model's drift under each plan."""
+        total = self.evidence(samples).sum()
+        return [float(drifts.sum() / total) for drifts in self._each(plans, pattern, samples)]
 
     def measure(self, plan: Plan, pattern: Pattern, samples: Sequence[Sample]) -> Array:
         """Each sample's drift. Their sum, over that of their evidence, is the model's."""
-        model = self._model.clone()
-        if pattern == "cpu":
-            quantize_for_cpu(model, plan)
-        else:
-            quantize_for_tensorrt(model, plan, half=False)
-        session = open_session(model, simulate=pattern == "tensorrt")
-        drifts = []
-        for sample in samples:
-            reference = self._references[sample]
-            (boxes,), (scores,) = session.run(
-                None, {**sample.feeds(self.spec), **reference.choices}
+        return self._each([plan], pattern, samples).ravel()
+
+    def _each(self, plans: Sequence[Plan], pattern: Pattern, samples: Sequence[Sample]) -> Array:
+        """[plans, samples]. What comes before all of their INT8 layers is computed once."""
+        model, inputs = self._model, self._inputs
+        if len(plans) > 1:
+            before, model = cut_before(model, {name for plan in plans for name in plan.layers})
+            shared = dict(
+                zip(samples, _shared_values(before, model, map(inputs, samples)), strict=True)
             )
-            drifts.append(_between(reference, *_at(reference.places, scores, boxes)))
-        return np.array(drifts)
+            inputs = shared.__getitem__
+
+        def drift(session: Any, sample: Sample) -> float:
+            reference = self._references[sample]
+            (boxes,), (scores,) = session.run(None, inputs(sample))
+            return _between(reference, *_at(reference.places, scores, boxes))
+
+        sessions = (_quantized(model, plan, pattern) for plan in plans)
+        runs = ((session, sample) for session in sessions for sample in samples)
+        return np.reshape(list(in_parallel(drift, runs, ahead=len(samples))), (len(plans), -1))
+
+    def _inputs(self, sample: Sample) -> dict[str, Array]:
+        return {**sample.feeds(self.spec), **self._references[sample].choices}
+
+
+def _quantized(model: ir.Model, plan: Plan, pattern: Pattern) -> Any:
+    model = model.clone()
+    if pattern == "cpu":
+        quantize_for_cpu(model, plan)
+    else:
+        quantize_for_tensorrt(model, plan, half=False)
+    return shared_session(model, simulate=pattern == "tensorrt")
+
+
+def _shared_values(
+    before: ir.Model, after: ir.Model, inputs: Iterable[dict[str, Array]]
+) -> list[dict[str, Array]]:
+    """For each sample, the inputs of `after`, whose types and shapes are also declared."""
+    made = [str(value.name) for value in before.graph.outputs]
+    session = shared_session(before) if made else None
+
+    def run(feeds: dict[str, Array]) -> dict[str, Array]:
+        values = (
+            feeds | dict(zip(made, session.run(made, feeds), strict=True)) if session else feeds
+        )
+        return {str(value.name): values[str(value.name)] for value in after.graph.inputs}
+
+    found = list(in_parallel(run, zip(inputs)))
+    for value in after.graph.inputs:
+        arrays = [values[str(value.name)] for values in found]
+        sides = zip(*(array.shape for array in arrays), strict=True)
+        value.shape = ir.Shape(side[0] if len(set(side)) == 1 else None for side in sides)
+        value.dtype = ir.DataType.from_numpy(arrays[0].dtype)
+    return found
 
 
 def _propose_fixed_anchors(graph: ir.Graph, node: ir.Node, rows: ir.Value) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,18 @@ class Judge:
     def detectors(self, pattern: Pattern) -> tuple[Detector, Detector]:
         """FP32 and INT8, on the same canvas."""
         backend: BackendName = "onnxruntime" if pattern == "cpu" else "simulation"
-        opened = partial(Detector, self.model, device="cpu", proposer=self._proposer)
-        int8 = opened(backend=backend, precision="int8", size=self.canvas)
-        return opened(size=int8.canvas), int8
+        int8 = self._open(backend, "int8", self.canvas)
+        return self._open("onnxruntime", "fp32", int8.canvas), int8
+
+    def _open(self, backend: BackendName, precision: Any, size: Size | None) -> Detector:
+        return Detector(
+            self.model,
+            backend=backend,
+            precision=precision,
+            size=size,
+            device="cpu",
+            proposer=self._proposer,
+        )
 
     @cached_property
     def _proposer(self) -> Proposer | None:
@@ -70,7 +79,10 @@ class Judge:
         return PatternResult(search.method, search.share, layers, loss, self._agreement(fp32, int8))
 
     def speed(self) -> Speed:
-        return Speed(*race(self.detectors("cpu"), [sample.frame() for sample in self.samples[:8]]))
+        """Each on the backend that a `Detector` takes by default."""
+        both = [self._open("auto", precision, self.canvas) for precision in ("auto", "int8")]
+        frames = [sample.frame() for sample in self.samples[:8]]
+        return Speed(both[0].precision.upper(), *race(both, frames))
 
     def worst_first(self, search: Search) -> list[Sample]:
         drifts = self.drift.measure(search.plan, search.pattern, self.samples)
@@ -113,7 +125,7 @@ class Judge:
 
 
 def labelled_ap(model: Path, canvas: Size | None, labelled: Sequence[Labelled]) -> float:
-    with Detector(model, device="cpu", size=canvas) as fp32:
+    with Detector(model, backend="onnxruntime", device="cpu", size=canvas) as fp32:
         ap = 100 * coco_precision(_scenes(fp32, labelled))[0].ap
     if ap <= 1:
         raise LabelError(

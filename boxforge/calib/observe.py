@@ -1,33 +1,39 @@
 """Run the FP32 model over the samples, and keep statistics whose size does not depend on them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from boxforge.calib.parallel import in_parallel, shared_session
 from boxforge.calib.sample import Sample
 from boxforge.errors import InferenceError
 from boxforge.graph.edit import tidy
 from boxforge.graph.int8.layers import Layer
 from boxforge.progress import track
-from boxforge.runtime.backends.onnxruntime import open_session
 from boxforge.spec import THRESHOLD_INPUTS, Spec
 
 Array = NDArray[Any]
+Summary = TypeVar("Summary")
 
 BINS = 2048
 MAX_COVARIANCE = 2304  # inputs; a wider layer averages its rounding errors away by itself
 _POSITIONS = 256  # from each picture
 
 
-def tensors(
-    model: ir.Model, names: Iterable[str], samples: Sequence[Sample], spec: Spec, doing: str
-) -> Iterator[dict[str, Array]]:
-    """The named tensors for one sample after another."""
+def observe(
+    model: ir.Model,
+    names: Iterable[str],
+    samples: Sequence[Sample],
+    spec: Spec,
+    doing: str,
+    summarise: Callable[[dict[str, Array], int], Summary],
+) -> Iterator[Summary]:
+    """For one sample after another, the summary of the named tensors and the sample's number."""
     tapped = model.clone()
     values = ir.convenience.create_value_mapping(tapped.graph)
     names = sorted(set(names))
@@ -38,9 +44,13 @@ def tensors(
     tapped.graph.inputs[:] = [
         each for each in tapped.graph.inputs if each.name not in THRESHOLD_INPUTS
     ]
-    session = open_session(tapped, spin=False)
-    for sample in track(samples, doing):
-        yield dict(zip(names, session.run(None, sample.feeds(spec)), strict=True))
+    session = shared_session(tapped)
+
+    def run(number: int, sample: Sample) -> Summary:
+        arrays = session.run(None, sample.feeds(spec))
+        return summarise(dict(zip(names, arrays, strict=True)), number)
+
+    return in_parallel(run, enumerate(track(samples, doing)))
 
 
 @dataclass
@@ -53,18 +63,27 @@ class Extremes:
     """Its mean number of values."""
 
 
-def find_extremes(observed: Iterable[dict[str, Array]]) -> dict[str, Extremes]:
+def find_extremes(
+    model: ir.Model, names: Iterable[str], samples: Sequence[Sample], spec: Spec, doing: str
+) -> dict[str, Extremes]:
+    def summarise(arrays: dict[str, Array], _: int) -> dict[str, Extremes]:
+        return {name: _extremes(name, array) for name, array in arrays.items()}
+
     found: dict[str, Extremes] = {}
-    for count, arrays in enumerate(observed, start=1):
-        for name, array in arrays.items():
-            rows = array.reshape(*(array.shape[:2] if array.ndim == 4 else (1, 1)), -1)
-            low, high = rows.min(axis=(0, 2)), rows.max(axis=(0, 2))
-            if not np.isfinite(high - low).all():
-                raise InferenceError(f"The FP32 model gave NaN or infinity in {name}.")
-            seen = found.setdefault(name, Extremes(low, high, array.size))
-            seen.low, seen.high = np.minimum(seen.low, low), np.maximum(seen.high, high)
-            seen.size += (array.size - seen.size) / count
+    for count, summary in enumerate(observe(model, names, samples, spec, doing, summarise), 1):
+        for name, new in summary.items():
+            seen = found.setdefault(name, new)
+            seen.low, seen.high = np.minimum(seen.low, new.low), np.maximum(seen.high, new.high)
+            seen.size += (new.size - seen.size) / count
     return found
+
+
+def _extremes(name: str, array: Array) -> Extremes:
+    rows = array.reshape(*(array.shape[:2] if array.ndim == 4 else (1, 1)), -1)
+    low, high = rows.min(axis=(0, 2)), rows.max(axis=(0, 2))
+    if not np.isfinite(high - low).all():
+        raise InferenceError(f"The FP32 model gave NaN or infinity in {name}.")
+    return Extremes(low, high, array.size)
 
 
 class Histogram:
@@ -75,9 +94,10 @@ class Histogram:
         )
         self.counts = np.zeros(BINS)
 
-    def add(self, array: Array) -> None:
+    def count(self, array: Array) -> Array:
+        """What `array` adds to `counts`."""
         bounds = [self.low, self.high + (self.high - self.low) * 1e-6]  # the upper one is excluded
-        self.counts += cv2.calcHist([array.reshape(1, -1)], [0], None, [BINS], bounds).ravel()
+        return cv2.calcHist([array.reshape(1, -1)], [0], None, [BINS], bounds).ravel()
 
     @property
     def centres(self) -> Array:
@@ -88,15 +108,14 @@ class Moments:
     """The mean and the covariance of what a layer's weights multiply, from random positions."""
 
     def __init__(self, layer: Layer) -> None:
-        self._layer, self._random = layer, np.random.default_rng(0)
+        self._layer = layer
         groups, width = layer.groups, layer.matrix.shape[1]
         self._count, self._sum = 0, np.zeros((groups, width))
         self._products = (
             np.zeros((groups, width, width), np.float32) if width <= MAX_COVARIANCE else None
         )
 
-    def add(self, array: Array) -> None:
-        patches = self._patches(array)  # [groups, inputs, positions]
+    def add(self, patches: Array) -> None:
         self._count += patches.shape[2]
         self._sum += patches.sum(axis=2)
         if self._products is not None:
@@ -113,16 +132,19 @@ class Moments:
             self._products / self._count - centred * self.mean[:, :, None] * self.mean[:, None]
         )
 
-    def _patches(self, array: Array) -> Array:
-        layer = self._layer
+    def patches(self, array: Array, seed: int) -> Array:
+        """[groups, inputs, positions], for `add`."""
+        layer, random = self._layer, np.random.default_rng(seed)
+
+        def some(count: int) -> Array:
+            return random.choice(count, min(count, _POSITIONS), replace=False)
+
         if not layer.is_conv:
             rows = array.reshape(-1, array.shape[-1])
-            return np.ascontiguousarray(
-                rows[self._random.permutation(len(rows))[:_POSITIONS]].T[None]
-            )
+            return np.ascontiguousarray(rows[some(len(rows))].T[None])
         maps, channels, height, width = array.shape  # after RoI pooling, a map for each region
         spacing = layer.node.attributes.get_ints("dilations", (1, 1))
-        chosen = self._random.permutation(maps * height * width)[:_POSITIONS]
+        chosen = np.sort(some(maps * height * width))  # in order, for the cache's sake
         which, *centres = np.unravel_index(chosen, (maps, height, width))
         rows, columns = (
             centre + (np.arange(side)[:, None] - side // 2) * step

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from boxforge.calib.equalise import equalise
-from boxforge.calib.observe import Histogram, Moments, find_extremes, tensors
+from boxforge.calib.observe import Array, Histogram, Moments, find_extremes, observe
 from boxforge.calib.ranges import choose_ranges, sharing_a_scale
 from boxforge.calib.rounding import round_weights
 from boxforge.calib.sample import Sample
+from boxforge.calib.savings import Savings
 from boxforge.errors import ModelError
 from boxforge.graph.int8.cpu import integer_region, is_slower_in_int8, rounds_its_output
 from boxforge.graph.int8.layers import Layer, last_layers, weighted_layers
@@ -18,6 +19,7 @@ from boxforge.progress import track
 from boxforge.spec import Pattern, RangeMethod, Spec
 
 _DECODED = "its output is decoded, and would have to be rounded"
+_NARROW = "it has too few channels for the INT8 tensor cores"
 _SLOWER = "with so few input channels it is slower in INT8"
 
 
@@ -34,6 +36,7 @@ class Material:
     """The tensors that must share each tensor's range."""
     barred: dict[Pattern, dict[str, str]]
     """The layers that stay in float whatever the budget, and why."""
+    savings: Savings
 
     def share(self, names: Sequence[str]) -> float:
         return sum(self.work[name] for name in names) / sum(self.work.values())
@@ -49,6 +52,7 @@ def prepare(
     # One scale cannot serve both boxes and scores, so nothing after the last layers is rounded.
     decoded = {layer.name: _DECODED for layer in last if rounds_its_output(layer)}
     slow = {layer.name: _SLOWER for layer in layers if is_slower_in_int8(layer)}
+    narrow = {layer.name: _NARROW for layer in layers if _is_narrow(layer)}
     eligible = [layer for layer in layers if layer.name not in decoded]
     if not eligible:
         raise ModelError("The model has no layer that can run in INT8.")
@@ -58,28 +62,43 @@ def prepare(
     names = {str(value.name) for value in made | read | rounded}
     watched = names | {str(value.name) for layer in layers for value in (layer.input, layer.output)}
 
-    extremes = find_extremes(tensors(model, watched, samples, spec, "Finding ranges"))
+    extremes = find_extremes(model, watched, samples, spec, "Finding ranges")
     # Gains that were applied by an earlier calibration would compound.
     if spec.int8 is None and equalise(model, layers, extremes):
-        extremes = find_extremes(tensors(model, watched, samples, spec, "Finding them, equalised"))
+        extremes = find_extremes(model, watched, samples, spec, "Finding them, equalised")
     histograms = {name: Histogram(extremes[name]) for name in names}
     moments = {layer: Moments(layer) for layer in eligible}
-    for arrays in tensors(model, names, samples, spec, "Gathering statistics"):
-        for name, histogram in histograms.items():
-            histogram.add(arrays[name])
-        for layer, gathered in moments.items():
-            gathered.add(arrays[str(layer.input.name)])
+
+    def summarise(arrays: dict[str, Array], number: int) -> tuple[list[Array], list[Array]]:
+        return (
+            [histogram.count(arrays[name]) for name, histogram in histograms.items()],
+            [
+                each.patches(arrays[str(layer.input.name)], number)
+                for layer, each in moments.items()
+            ],
+        )
+
+    for counts, patches in observe(model, names, samples, spec, "Gathering statistics", summarise):
+        for histogram, new in zip(histograms.values(), counts, strict=True):
+            histogram.counts += new
+        for gathered, new in zip(moments.values(), patches, strict=True):
+            gathered.add(new)
+    sizes = {name: seen.size for name, seen in extremes.items()}
+    work = {layer.name: sizes[str(layer.output.name)] * layer.matrix.shape[1] for layer in layers}
     return Material(
         layers,
-        {
-            layer.name: extremes[str(layer.output.name)].size * layer.matrix.shape[1]
-            for layer in layers
-        },
+        work,
         {
             layer.name: round_weights(layer, moments.pop(layer))
             for layer in track(eligible, "Rounding weights")
         },
         {method: choose_ranges(graph, histograms, method) for method in methods},
         sharing_a_scale(graph, names),
-        {"tensorrt": decoded, "cpu": decoded | slow},
+        {"tensorrt": narrow | decoded, "cpu": decoded | slow},
+        Savings(layers, work, sizes),
     )
+
+
+def _is_narrow(layer: Layer) -> bool:
+    """TensorRT pads INT8 channels to 16 or 32, which would undo what INT8 saves."""
+    return layer.is_conv and max(len(layer.weights), layer.weights.shape[1] * layer.groups) < 16

@@ -40,7 +40,9 @@ class PatternResult:
 class Speed:
     """From frame to boxes, on this machine's CPU."""
 
-    fp32_ms: float
+    float_precision: str
+    """The one that a `Detector` takes by default."""
+    float_ms: float
     int8_ms: float
 
 

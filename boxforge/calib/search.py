@@ -8,6 +8,7 @@ import numpy as np
 
 from boxforge.calib.drift import Drift
 from boxforge.calib.estimate import from_drift
+from boxforge.calib.observe import Array
 from boxforge.calib.prepare import Material
 from boxforge.calib.sample import Sample
 from boxforge.errors import BudgetError, ModelError
@@ -21,8 +22,9 @@ LEAST_SHARE = 0.5
 """Of the work that could be INT8. With less, a model gains nothing worth the name."""
 
 _HEADROOM = 0.92  # the search picks what suits its own pictures, and others do a little worse
+_WORTH_REFINING = 0.03  # of all the drift
 _RANKING_WORK = 2e12  # multiplications: half a minute on two cores
-_LEAST_UNITS, _REFINED_UNITS = 24, 12
+_LEAST_UNITS, _REFINED_UNITS, _TOGETHER = 24, 12, 6
 
 Unit = tuple[str, ...]
 """Layers that are ranked together. One layer, unless the model is very large."""
@@ -59,8 +61,11 @@ class Search:
             for method, ranges in material.ranges.items()
         }
         methods = track(list(plans), f"Choosing ranges for {self._name}")
-        self.method = min(methods, key=lambda method: drift.overall(plans[method], pattern, some))
+        self.method = min(
+            methods, key=lambda method: drift.measure(plans[method], pattern, some).sum()
+        )
         self.plan = plans[self.method]
+        self._measured: tuple[Plan, Array] | None = None
         self.sensitivities: dict[Unit, float] = {}
         """The drift when a unit alone is INT8. Empty if every layer can be."""
 
@@ -74,8 +79,7 @@ class Search:
         aim = budget if understated is None else bound * budget / understated
         if bound > aim:
             if not self.sensitivities:
-                units = track(self._units, f"Ranking layers for {self._name}")
-                self.sensitivities = {unit: self._alone(self.plan, unit) for unit in units}
+                self._rank()
                 self._refine_ranges()
             self._leave_in_float(aim, ap)
         if self.share < self._least:
@@ -85,10 +89,19 @@ class Search:
                 "--max-drop, stay with float, or name the other --target."
             )
 
+    def _rank(self) -> None:
+        """Neighbours are tried together, since they share what comes before them."""
+        groups = [self._units[at : at + _TOGETHER] for at in range(0, len(self._units), _TOGETHER)]
+        for units in track(groups, f"Ranking layers for {self._name}"):
+            drifts = self._drifts([self.plan.only(unit) for unit in units])
+            self.sensitivities.update(zip(units, drifts, strict=True))
+
     def _refine_ranges(self) -> None:
         """Around the most sensitive layers, try each method on its own."""
         material = self.material
         worst = sorted(self._units, key=lambda unit: -self.sensitivities[unit])[:_REFINED_UNITS]
+        least = _WORTH_REFINING * sum(self.sensitivities.values())
+        worst = [unit for unit in worst if self.sensitivities[unit] > least]
         for unit in track(worst, f"Refining ranges for {self._name}"):
             layers = [layer for layer in material.layers if layer.name in unit]
             ends = [layer.input for layer in layers]
@@ -102,28 +115,38 @@ class Search:
                 changed = {**self.plan.ranges, **{name: ranges[name] for name in names}}
                 if all(changed != plan.ranges for plan in plans):
                     plans.append(replace(self.plan, ranges=changed))
-            best = min(plans, key=lambda plan: self._alone(plan, judged))
-            if best is not self.plan:
-                self.plan, self.sensitivities[unit] = best, self._alone(best, unit)
+            if len(plans) > 1:
+                drifts = self._drifts([plan.only(judged) for plan in plans])
+                self.plan = plans[np.argmin(drifts)]
+                self.sensitivities[unit] *= min(drifts) / (drifts[0] or 1)
 
     def _leave_in_float(self, budget: float, ap: float) -> None:
-        """The most drift for the least work goes first. Drifts add up, so few trials are needed."""
+        """The most drift for the least saving goes first. Drifts add up, so few trials do."""
         drifts = self.sensitivities
-        in_int8 = (unit for unit in drifts if unit[0] in self.plan.layers)
-        remaining = sorted(in_int8, key=lambda unit: drifts[unit] / self.material.share(unit))
+        remaining = [unit for unit in drifts if unit[0] in self.plan.layers]
         while self.share >= self._least and (bound := self._bound(ap)) > budget:
             # Stop a little short of the prediction, and let the next trial say if more must go.
             allowed = sum(map(drifts.__getitem__, remaining)) * min(budget / bound * 1.03, 0.97)
             while remaining and sum(map(drifts.__getitem__, remaining)) >= allowed:
-                remaining.pop()
+                costs = self._costs(remaining)
+                remaining.remove(max(remaining, key=lambda unit: drifts[unit] / costs[unit]))
             kept = {name for unit in remaining for name in unit}
             self.plan = self.plan.only(name for name in self.plan.layers if name in kept)
 
-    def _alone(self, plan: Plan, layers: Sequence[str]) -> float:
-        return self._drift.overall(plan.only(layers), self.pattern, self._few)
+    def _costs(self, units: Sequence[Unit]) -> dict[Unit, float]:
+        """How much speed it would cost to leave each one of these INT8 units in float."""
+        if self.pattern == "cpu":  # where a convolution rounds its own output, at no cost
+            return {unit: self.material.share(unit) for unit in units}
+        saved, int8 = self.material.savings.of, {name for unit in units for name in unit}
+        return {unit: max(saved(int8) - saved(int8 - set(unit)), 1) for unit in units}
+
+    def _drifts(self, plans: Sequence[Plan]) -> list[float]:
+        return self._drift.overall(plans, self.pattern, self._few)
 
     def _bound(self, ap: float) -> float:
-        drifts = self._drift.measure(self.plan, self.pattern, self._samples)
+        if self._measured is None or self._measured[0] is not self.plan:
+            self._measured = self.plan, self._drift.measure(self.plan, self.pattern, self._samples)
+        drifts = self._measured[1]
         loss = from_drift(drifts, self._drift.evidence(self._samples), ap)
         log.info(
             "With %.0f%% of the work in INT8, %s would lose %s", self.share * 100, self._name, loss

@@ -75,7 +75,7 @@ def print_calibration(title: str, result: "Calibrated") -> None:
             f"{result.held_out} held out for the verdict, {result.skipped} skipped",
             "FP32 AP": f"{result.ap:.1f} points, {known}",
         }
-        | ({"this CPU": speed_ratio("FP32", *astuple(result.speed))} if result.speed else {}),
+        | ({"this CPU": speed_ratio(*astuple(result.speed))} if result.speed else {}),
     )
     for pattern, found in result.patterns.items():
         rows = [
