@@ -96,6 +96,12 @@ class Recipe:
         return tuple(zip(*terms, strict=True))
 
     @property
+    def is_8_bit(self) -> bool:
+        """Whether the canvas holds only whole pixel values before it is normalised."""
+        whole_fill = self.resize == "stretch" or all(value in range(256) for value in self.fill)
+        return self.interpolation != "unrounded" and whole_fill
+
+    @property
     def only_canvas(self) -> Size | None:
         """The one that every picture gets, unless each gets its own."""
         fills = self.multiple is None or self.resize in ("stretch", "darknet_letterbox")

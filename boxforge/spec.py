@@ -29,6 +29,8 @@ RcnnArchitecture = Literal[
 Architecture = Literal[YoloArchitecture, RcnnArchitecture]
 
 IMAGES = "images"
+PIXELS = "pixels"
+"""The images before they are normalised, where a backend takes them so."""
 VALID_SIZE = "valid_size"
 PROPOSALS = "proposals"
 THRESHOLD_INPUTS = {

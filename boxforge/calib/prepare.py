@@ -12,7 +12,7 @@ from boxforge.calib.rounding import round_weights
 from boxforge.calib.sample import Sample
 from boxforge.calib.savings import Savings
 from boxforge.errors import ModelError
-from boxforge.graph.int8.cpu import integer_region, is_slower_in_int8, rounds_its_output
+from boxforge.graph.int8.cpu import integer_region, rounds_its_output
 from boxforge.graph.int8.layers import Layer, last_layers, weighted_layers
 from boxforge.graph.int8.plan import Range, Weights
 from boxforge.progress import track
@@ -20,7 +20,6 @@ from boxforge.spec import Pattern, RangeMethod, Spec
 
 _DECODED = "its output is decoded, and would have to be rounded"
 _NARROW = "it has too few channels for the INT8 tensor cores"
-_SLOWER = "with so few input channels it is slower in INT8"
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,6 @@ def prepare(
     last = last_layers(graph, layers)
     # One scale cannot serve both boxes and scores, so nothing after the last layers is rounded.
     decoded = {layer.name: _DECODED for layer in last if rounds_its_output(layer)}
-    slow = {layer.name: _SLOWER for layer in layers if is_slower_in_int8(layer)}
     narrow = {layer.name: _NARROW for layer in layers if _is_narrow(layer)}
     eligible = [layer for layer in layers if layer.name not in decoded]
     if not eligible:
@@ -94,7 +92,7 @@ def prepare(
         },
         {method: choose_ranges(graph, histograms, method) for method in methods},
         sharing_a_scale(graph, names),
-        {"tensorrt": narrow | decoded, "cpu": decoded | slow},
+        {"tensorrt": narrow | decoded, "cpu": decoded},
         Savings(layers, work, sizes),
     )
 

@@ -12,10 +12,11 @@ from boxforge.recipe import Interpolation, Placement, Recipe, Size
 from boxforge.runtime.pictures import Frame
 
 
-def preprocess(
-    frame: Frame, recipe: Recipe, placement: Placement, out: NDArray[np.float32]
-) -> None:
-    """Write the network's input for one frame to `out`: [3, height, width]."""
+def preprocess(frame: Frame, recipe: Recipe, placement: Placement, out: NDArray[Any]) -> None:
+    """Write the network's input for one frame to `out`: [3, height, width].
+
+    If `out` is uint8, the pixels are not normalised.
+    """
     if recipe.interpolation == "unrounded":
         planes = [_half_pixel(p.astype(np.float32), placement.resized) for p in cv2.split(frame)]
     else:
@@ -23,11 +24,14 @@ def preprocess(
     top, left = placement.top, placement.left
     bottom, right = top + placement.resized.height, left + placement.resized.width
     ordered = planes if recipe.channels == "bgr" else planes[::-1]
-    for plane, canvas, scale, shift, padding in zip(
-        ordered, out, *recipe.normalisation, strict=True
+    for plane, canvas, fill, scale, shift, padding in zip(
+        ordered, out, recipe.fill, *recipe.normalisation, strict=True
     ):
-        # One pass, and twice as fast as NumPy's conversion and product.
-        cv2.addWeighted(plane, scale, plane, 0, -shift, canvas[top:bottom, left:right], cv2.CV_32F)
+        inside = canvas[top:bottom, left:right]
+        if out.dtype == np.uint8:
+            inside[:], padding = plane, fill
+        else:  # one pass, and twice as fast as NumPy's conversion and product
+            cv2.addWeighted(plane, scale, plane, 0, -shift, inside, cv2.CV_32F)
         if placement.resized != placement.canvas:
             canvas[:top] = canvas[bottom:] = canvas[:, :left] = canvas[:, right:] = padding
 

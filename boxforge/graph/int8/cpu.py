@@ -4,6 +4,7 @@ A 1x1 convolution becomes an integer product with a float result. Any other conv
 its output too. Sums and joins between INT8 layers work on integers, a quarter of the memory.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ def rounds_its_output(layer: Layer) -> bool:
 
 
 def is_slower_in_int8(layer: Layer) -> bool:
-    """The integer kernel wastes most of each instruction on a picture's three channels."""
+    """ONNX Runtime's integer kernel wastes most of each instruction on three channels."""
     return layer.is_conv and layer.groups == 1 and layer.weights.shape[1] < 4
 
 
@@ -75,7 +76,8 @@ def integer_region(graph: ir.Graph, layers: list[Layer]) -> Region:
 def quantize_for_cpu(model: ir.Model, plan: Plan) -> None:
     graph, ranges = model.graph, plan.ranges
     weighted = weighted_layers(graph)
-    layers = [layer for layer in weighted if layer.name in plan.layers]
+    planned = [layer for layer in weighted if layer.name in plan.layers]
+    layers = [layer for layer in planned if not is_slower_in_int8(layer)]
     scales = {layer: input_grid(ranges[str(layer.input.name)])[0] for layer in layers}
     # Float layers are restated where most of the graph around them is INT8.
     others = set(weighted) - set(layers) - last_layers(graph, weighted)
@@ -85,12 +87,7 @@ def quantize_for_cpu(model: ir.Model, plan: Plan) -> None:
     nodes, made, read = integer_region(graph, layers)
     for value in sorted(made | read, key=lambda value: str(value.name)):
         uses = [use for use in value.uses() if value in made or use.node in nodes]
-        scale, zero = input_grid(ranges[str(value.name)])
-        result = through_integers(
-            graph, value, np.array(scale, np.float32), np.array(zero, np.uint8)
-        )
-        for node, index in uses:
-            node.replace_input_with(index, result)
+        round_to_uint8(graph, value, ranges[str(value.name)], uses)
 
     for layer in weighted:
         if layer in scales and channels_last.is_pointwise(layer):
@@ -98,6 +95,8 @@ def quantize_for_cpu(model: ir.Model, plan: Plan) -> None:
         elif layer in scales:
             _use_integer_bias(graph, layer, plan.layers[layer.name], scales[layer])
             use_integer_weights(graph, layer, plan.layers[layer.name])
+        elif layer in planned:
+            _use_rounded_weights(graph, layer, plan.layers[layer.name])
         elif layer in islands:
             channels_last.restate_in_float(graph, layer)
     for node in filter(channels_last.is_plain_resize, [node for node in graph if node in nodes]):
@@ -107,6 +106,24 @@ def quantize_for_cpu(model: ir.Model, plan: Plan) -> None:
     model.opset_imports[channels_last.CONTRIB] = 1
     graph.sort()
     tidy(model)
+
+
+def round_to_uint8(
+    graph: ir.Graph, value: ir.Value, bounds: Range, uses: Sequence[tuple[ir.Node, int]]
+) -> None:
+    """Give these uses of `value` its rounded form."""
+    scale, zero = input_grid(bounds)
+    rounded = through_integers(graph, value, np.array(scale, np.float32), np.array(zero, np.uint8))
+    for node, index in uses:
+        node.replace_input_with(index, rounded)
+
+
+def _use_rounded_weights(graph: ir.Graph, layer: Layer, weights: Weights) -> None:
+    """The layer stays in float, and computes what it does in OpenVINO's INT8."""
+    matrix = layer.as_weights(weights.integers * weights.scales[:, None])
+    parameters = constants(graph, layer.name, weights=matrix, bias=weights.bias)
+    for index in range(1, len(operands(layer.node))):
+        layer.node.replace_input_with(index, parameters[index - 1])
 
 
 def use_integer_weights(graph: ir.Graph, layer: Layer, weights: Weights) -> None:

@@ -61,7 +61,7 @@ def _openvino_by_name(model: ModelBytes, options: Options) -> Backend:
 
 
 def _takes_bf16(model: ModelBytes, options: Options) -> bool:
-    if options.precision == "fp32" or not openvino_library.has_native_bf16():
+    if options.precision in ("fp32", "int8") or not openvino_library.has_native_bf16():
         return False
     return not _fault(model, True, options)
 

@@ -12,6 +12,7 @@ from boxforge.runtime.preprocess import preprocess
 from boxforge.spec import (
     ALL_THRESHOLDS,
     IMAGES,
+    PIXELS,
     PROPOSALS,
     VALID_SIZE,
     Precision,
@@ -25,25 +26,27 @@ class HostBackend(Backend):
     precision: Precision = "fp32"
     dense = False
     """Whether its graph has a fixed number of proposals. Otherwise it has as many as are given."""
+    takes_bytes = False
+    """Whether its graph normalises the pixels itself."""
 
     def __init__(self, spec: Spec, canvas: Size | None, batch: int) -> None:
         self.spec, self.canvas, self.batch = spec, canvas, batch
         self.thresholds = spec.thresholds
         self.feeds = threshold_feeds(spec.thresholds)
-        self._memory = np.empty(0, np.float32)  # reused: fresh pages cost more than filling them
+        self._memory: NDArray[Any] = np.empty(0)  # reused: new pages cost more than filling them
 
     def stage(self, pictures: Sequence[Placed], thresholds: Thresholds) -> None:
         height, width = pictures[0].placement.canvas
         needed = len(pictures) * 3 * height * width
         if needed > self._memory.size:
-            self._memory = np.empty(needed, np.float32)
+            self._memory = np.empty(needed, np.uint8 if self.takes_bytes else np.float32)
         images = self._memory[:needed].reshape(-1, 3, height, width)
         for (frame, placement, _), image in zip(pictures, images, strict=True):
             assert isinstance(frame, np.ndarray)
             preprocess(frame, self.spec.recipe, placement, image)
         if thresholds != self.thresholds:
             self.thresholds, self.feeds = thresholds, threshold_feeds(thresholds)
-        self.feeds[IMAGES] = images
+        self.feeds[PIXELS if self.takes_bytes else IMAGES] = images
         self.feeds[VALID_SIZE] = np.array([each.placement.resized for each in pictures], np.int32)
         if self.spec.proposals_per_run:
             self.feeds[PROPOSALS] = np.empty((len(pictures), self._slots(pictures), 4), np.float32)

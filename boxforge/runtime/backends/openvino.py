@@ -16,7 +16,7 @@ from boxforge.runtime.backends.host import HostBackend
 from boxforge.runtime.backends.onnxruntime import default_threads, open_session
 from boxforge.runtime.backends.tuned import stages_for_openvino
 from boxforge.runtime.options import Options
-from boxforge.spec import ALL_THRESHOLDS, IMAGES, output_layout
+from boxforge.spec import ALL_THRESHOLDS, VALID_SIZE, output_layout
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -25,11 +25,11 @@ _KEPT_SHAPES = 16
 
 
 class OpenVinoBackend(HostBackend):
-    """With `bf16`, the layers that are not INT8 run in BF16. A batch runs one image at a time."""
+    """`bf16` settles a precision that `options` leave open. A batch runs one image at a time."""
 
     name = "openvino"
 
-    def __init__(self, model: ModelBytes, options: Options, bf16: bool, **extra) -> None:
+    def __init__(self, model: ModelBytes, options: Options, bf16: bool) -> None:
         spec = model.spec
         canvas = options.size and spec.recipe.canvas(options.size)
         super().__init__(spec, canvas, spec.require_batch(options.batch or 1))
@@ -37,6 +37,7 @@ class OpenVinoBackend(HostBackend):
         self.precision = "int8" if int8 else "bf16" if bf16 else "fp32"
         # On a CPU with AMX, OpenVINO crashes on an INT8 model that has any free dimension.
         self.dense = by_shape = int8 and library.has_amx()
+        self.takes_bytes = spec.recipe.is_8_bit
         threads = options.threads or default_threads()
         self._stages: list[Callable[[Arrays], Arrays]] = []
         fixed = canvas or spec.recipe.only_canvas
@@ -45,14 +46,12 @@ class OpenVinoBackend(HostBackend):
                 self._stages.append(_OnnxRuntimeStage(graph, threads, model.path))
             else:
                 network = role == "network"
-                stage = _OpenVinoStage(
-                    graph, threads, bf16 and network, by_shape and network, extra
-                )
+                stage = _OpenVinoStage(graph, threads, bf16 and network, by_shape and network)
                 self._stages.append(stage)
 
     def infer(self) -> Outputs:
         try:
-            runs = [self._run(index) for index in range(len(self.feeds[IMAGES]))]
+            runs = [self._run(index) for index in range(len(self.feeds[VALID_SIZE]))]
         except Exception as error:  # ONNX Runtime's exceptions have no common base class
             raise InferenceError(f"The openvino backend failed: {error}") from error
         return Outputs._make(map(np.concatenate, zip(*runs, strict=True)) if runs[1:] else runs[0])
@@ -74,13 +73,12 @@ class OpenVinoBackend(HostBackend):
 class _OpenVinoStage:
     """Compiled once with free sizes, or with `by_shape` once for each shape of its inputs."""
 
-    def __init__(self, graph: bytes, threads: int, bf16: bool, by_shape: bool, extra) -> None:
+    def __init__(self, graph: bytes, threads: int, bf16: bool, by_shape: bool) -> None:
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_CPU_PINNING": False,  # it would pin the application's own thread too
-            **extra,
         }
         try:
             model = library.core().read_model(graph)

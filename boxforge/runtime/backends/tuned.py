@@ -44,6 +44,7 @@ def stages_for_openvino(
     def make() -> dict[str, bytes]:
         import onnx_ir as ir
 
+        from boxforge.graph.byte_input import take_bytes
         from boxforge.graph.fold import fold_constants
         from boxforge.graph.int8.openvino import quantize_for_openvino
         from boxforge.graph.int8.plan import stored_plan
@@ -59,6 +60,8 @@ def stages_for_openvino(
         for value in model.graph.inputs:
             known = {"batch": 1, **(canvas._asdict() if canvas else {})}
             value.shape = ir.Shape(known.get(str(side), side) for side in value.shape or ())
+        if source.spec.recipe.is_8_bit:
+            take_bytes(model, source.spec.recipe)
         if dense:
             attach_functions(model, dense=True)
         fold_constants(model, keep_shortlists=True)
