@@ -22,7 +22,6 @@ class Entrant(NamedTuple):
     opener: str
     """`module:function` under `benchmarks.peers`."""
     options: dict
-    precision: str = "fp32"
     first_on_path: str | None = None
 
 
@@ -32,6 +31,8 @@ class Outcome(NamedTuple):
     tail: float
     """p99 over p50 of its calls."""
     found: list
+    running: str
+    """The backend and precision that boxforge chose."""
 
 
 def new_pool():
@@ -63,7 +64,7 @@ def _turn(name, frames, batch, score, seconds):
             started = time.perf_counter()
             found += detect(each, score)
             times.append((time.perf_counter() - started) / len(each))
-    return times, [tuple(map(np.asarray, each)) for each in found]
+    return times, [tuple(map(np.asarray, each)) for each in found], getattr(detect, "running", "")
 
 
 class Contest:
@@ -81,13 +82,12 @@ class Contest:
             else:
                 self._pools[entrant.name] = pool
 
-    def run(self, frames, score):
-        turns = {name: [] for name in self._pools}
+    def run(self, frames, score, names=None):
+        turns = {name: [] for name in self._pools if names is None or name in names}
         for _ in range(self._turns):
-            for name, pool in self._pools.items():
-                turns[name].append(
-                    pool.submit(_turn, name, frames, self.batch, score, self._seconds).result()
-                )
+            for name, own in turns.items():
+                arguments = name, frames, self.batch, score, self._seconds
+                own.append(self._pools[name].submit(_turn, *arguments).result())
         return {name: _outcome(own) for name, own in turns.items()}
 
     def close(self):
@@ -96,9 +96,9 @@ class Contest:
 
 
 def _outcome(turns):
-    middle, high = np.percentile([each for times, _ in turns for each in times], [50, 99])
-    mean = statistics.median(statistics.mean(times) for times, _ in turns)
-    return Outcome(mean * 1000, high / middle, turns[-1][1])
+    middle, high = np.percentile([each for times, *_ in turns for each in times], [50, 99])
+    mean = statistics.median(statistics.mean(times) for times, *_ in turns)
+    return Outcome(mean * 1000, high / middle, *turns[-1][1:])
 
 
 def agreement(first, second, overlap=0.9):

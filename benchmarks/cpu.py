@@ -1,156 +1,158 @@
 """boxforge beside its peers on the CPU, from a decoded frame to boxes.
 
-    python -m benchmarks.cpu DATA [--yolov5 CHECKOUT] [--only MODEL...] [--quick]
+    python -m benchmarks.cpu DATA [--yolov5 CHECKOUT] [--only MODEL...] [--quick] [--avx2]
 
 The peers need `pip install '.[peers]'`, and YOLOv5's rows a checkout of ultralytics/yolov5.
 """
 
 import json
-from contextlib import closing
-from itertools import product
+import os
+import subprocess
+import sys
+from contextlib import closing, contextmanager, nullcontext
 from statistics import geometric_mean, mode
+from typing import NamedTuple
 
-from benchmarks.contest import Contest, Entrant, agreement
-from benchmarks.material import DARKNETS, RCNNS, TRAINED, from_command_line
-from benchmarks.plot import grouped, plot
-from tests.oracles import opencv4
+from benchmarks import entrants
+from benchmarks.contest import Contest, agreement
+from benchmarks.material import TRAINED, from_command_line
+from benchmarks.plot import plot
 
-TARGETS = {
-    "yolov5n": {"fp32": 1.5, "int8": 2},
-    "YOLO11n": {"fp32": 1.5, "int8": 2},
-    "Yolo-Fastest": {"fp32": 4},
-    "Yolo-Fastest xl": {"fp32": 3},
-    "Fast YOLO": {"fp32": 1.1, "int8": 2},
-    "Faster R-CNN MobileNet-320": {"fp32": 1.5, "int8": 2},
-    "Faster R-CNN R50": {"fp32": 1.15, "int8": 2},
-}
-SQUARE = {"yolov5n": (640, 640), "YOLO11n": (640, 640)}  # the others' peers use our own canvas
-FIXED = dict.fromkeys(DARKNETS, (320, 320)) | {"Fast YOLO": (448, 448)}
 HEADER = """\
-| Model | | ms | Fastest peer | ms | Ratio | Target | Same canvas | Over bare | Agree |
-|---|---|--:|---|--:|--:|--:|--:|--:|--:|"""
+| Model | boxforge | ms | Peer | ms | Ratio | Target | Same size | Agree |
+|---|---|--:|---|--:|--:|--:|--:|--:|"""
+# ONNX Runtime has no such variable, so neither its peers nor our backend on it can take part.
+AVX2 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "OPENCV_CPU_DISABLE": "AVX512-SKX,AVX512-ICL",
+}
+AVX2_TARGET = 1.6
 
 
-def ours(name, material):
-    for precision in TARGETS[name]:
-        model = material.calibrated(name) if precision == "int8" else material.model(name)
-        options = {"model": model, "precision": precision, "device": "cpu"}
-        yield Entrant(f"boxforge {precision}", "ours:boxforge", options, precision)
-        if name in SQUARE:
-            square = options | {"size": SQUARE[name]}
-            yield Entrant(f"boxforge {precision}, square", "ours:boxforge", square, precision)
-    if size := (SQUARE | FIXED).get(name):
-        yield Entrant(
-            "bare network", "ours:bare_network", {"model": material.model(name), "size": size}
-        )
+class Case(NamedTuple):
+    scene: str
+    batch: int = 1
+    score: float = 0.25
+    busy: bool = False
+
+    @property
+    def table(self):
+        """The extra table that it belongs to, if any."""
+        if self.busy:
+            return "Defaults, while another process keeps one core busy"
+        return "Defaults, at score 0.001" if self.score < 0.25 else None
 
 
-def peers(name, material, checkout):
-    source = material.source(name)
-    if name == "yolov5n":
-        for runtime, precision in product(("torch", "onnxruntime", "openvino"), ("fp32", "int8")):
-            options = {"weights": source, "runtime": runtime, "work": material.model(name).parent}
-            options["calibration"] = material.calibration[:8] if precision == "int8" else ()
-            if (runtime, precision) != ("torch", "int8"):
-                yield Entrant(
-                    f"{runtime} {precision}", "classic:yolov5", options, precision, checkout
-                )
-    elif name == "YOLO11n":
-        opener = "ultralytics:ultralytics"
-        for form in (None, "onnx", "openvino"):
-            yield Entrant(f"{form or 'torch'} fp32", opener, {"checkpoint": source, "form": form})
-        for form in ("onnx", "openvino"):
-            options = {"checkpoint": source, "form": form, "data": material.dataset()}
-            yield Entrant(f"{form} int8", opener, options, "int8")
-    elif name in DARKNETS:
-        options = {"weights": source, "size": FIXED[name]}
-        yield Entrant("OpenCV DNN", "opencv:darknet", options, first_on_path=str(opencv4.FOLDER))
-    elif name in RCNNS:
-        yield Entrant(
-            "stock export", "plain:stock_faster_rcnn", {"checkpoint": source, "arch": RCNNS[name]}
-        )
-    else:
-        yield Entrant("plain export", "plain:fast_yolo", {"checkpoint": source})
+def cases(model, scenes, quick):
+    if quick:
+        return [Case("crowded")]
+    batches = (1,) if "R50" in model else (1, 8)
+    usual = [Case(scene, batch) for batch in batches for scene in scenes]
+    return [*usual, Case("crowded", score=0.001), Case("crowded", busy=True)]
 
 
-def compare(name, precision, outcomes, rivals):
-    """Against the fastest peer at that precision; where none has it, against the FP32 peer."""
-    ran = [each for each in rivals if each.name in outcomes]
-    if not (
-        field := [each.name for each in ran if each.precision == precision] or [e.name for e in ran]
-    ):
+@contextmanager
+def one_core_busy():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def row_for(comparison, outcomes, reference):
+    ran = [name for name in comparison.peers if name in outcomes]
+    if not ran or comparison.ours not in outcomes:
         return None
-    peer = min(field, key=lambda each: outcomes[each].ms)
-    own = outcomes[f"boxforge {precision}"]
-    square = outcomes.get(f"boxforge {precision}, square", own)
-    exact = outcomes[[each.name for each in ran if each.precision == "fp32"][-1]]
-    bare = outcomes.get("bare network") if precision == "fp32" else None
+    peer = min(ran, key=lambda name: outcomes[name].ms)
+    own, square = outcomes[comparison.ours], outcomes.get(f"{comparison.ours}, square")
+    overlap = 0.7 if comparison.table == entrants.INT8 else 0.9
     return {
-        "model": name,
-        "precision": precision,
-        "target": TARGETS[name][precision],
+        **comparison._asdict(),
+        "running": own.running,
         "ms": own.ms,
         "peer": peer,
         "peer_ms": outcomes[peer].ms,
         "ratio": outcomes[peer].ms / own.ms,
-        "same_canvas": outcomes[peer].ms / square.ms,
-        "over_bare": bare and square.ms / bare.ms,
-        "agree": agreement(square.found, exact.found, 0.9 if precision == "fp32" else 0.7),
+        "same_size": square and outcomes[peer].ms / square.ms,
+        "agree": reference and agreement((square or own).found, reference.found, overlap),
     }
 
 
-def contests(name, material, checkout, quick):
-    scenes, slow = material.scenes(), "R50" in name
-    rivals = list(peers(name, material, checkout))
-    for batch in (1,) if quick or slow else (1, 8):
-        with closing(Contest([*ours(name, material), *rivals], batch)) as contest:
-            for entrant, reason in contest.not_run.items():
-                print(f"{name}, {entrant}: not run ({reason})")
-            cases = list(product(scenes, (0.25, 0.001)))
-            for scene, score in cases[2:3] if quick else cases[::5] + cases[2:3] if slow else cases:
-                outcomes = contest.run(scenes[scene][: 2 if slow else 8], score)
-                times = ", ".join(f"{entrant} {each.ms:.2f}" for entrant, each in outcomes.items())
-                print(f"{name}, {scene}, batch {batch}, score {score}: {times}", flush=True)
-                rows = (compare(name, precision, outcomes, rivals) for precision in TARGETS[name])
-                yield from (
-                    row | {"scene": scene, "batch": batch, "score": score} for row in rows if row
-                )
+def measure(model, material, given):
+    scenes = material.scenes()
+    rivals = list(entrants.peers(model, material, given.yolov5))
+    everyone = [*entrants.ours(model, material), *rivals]
+    if given.avx2:
+        everyone = [e for e in everyone if "ONNX Runtime" not in e.name and "FP32" not in e.name]
+    planned = cases(model, scenes, given.quick)
+    for batch in dict.fromkeys(case.batch for case in planned):
+        with closing(Contest(everyone, batch)) as contest:
+            for name, reason in contest.not_run.items():
+                print(f"{model}, {name}: not run ({reason})")
+            for case in (case for case in planned if case.batch == batch):
+                compared = [
+                    each
+                    for each in entrants.comparisons(model)
+                    if each.table == entrants.DEFAULTS or not case.table
+                ]
+                needed = {name for each in compared for name in (each.ours, *each.peers)}
+                names = [e.name for e in everyone if e.name.removesuffix(", square") in needed]
+                frames = scenes[case.scene][: 2 if "R50" in model else 8]
+                with one_core_busy() if case.busy else nullcontext():
+                    outcomes = contest.run(frames, case.score, names)
+                times = "; ".join(f"{name} {each.ms:.2f}" for name, each in outcomes.items())
+                print(f"{model}, {case}: {times}", flush=True)
+                for comparison in compared:
+                    if row := row_for(comparison, outcomes, outcomes.get(rivals[0].name)):
+                        row |= {"model": model, **case._asdict()}
+                        if case.table or given.avx2:
+                            aims = given.avx2 and row["table"] == entrants.DEFAULTS
+                            row |= {"target": AVX2_TARGET if aims else None}
+                            row |= {"table": case.table or row["table"], "same_size_target": None}
+                        yield row
 
 
 def summarise(rows):
-    """A table for each score: geometric means over its cases, with the worst of each."""
-    for score in dict.fromkeys(row["score"] for row in rows):
-        print(f"\nAt score {score}:\n")
-        print(HEADER)
-        for (name, precision), own in grouped(rows, score).items():
+    """Each comparison's geometric mean over its cases, with the worst case in brackets."""
+    tables = {}
+    for row in rows:
+        key = row["model"], row["ours"], tuple(row["peers"])
+        tables.setdefault(row["table"], {}).setdefault(key, []).append(row)
+    for title, groups in tables.items():
+        print(f"\n{title}:\n\n{HEADER}")
+        for (model, *_), own in groups.items():
             column = {key: [row[key] for row in own if row[key] is not None] for key in own[0]}
             cells = [
-                name + " (seeded)" * (name not in TRAINED),
-                precision.upper(),
+                model if model in TRAINED else f"{model} (seeded)",
+                own[0]["running"],
                 f"{geometric_mean(column['ms']):.1f}",
                 mode(column["peer"]),
                 f"{geometric_mean(column['peer_ms']):.1f}",
-                with_worst(column["ratio"], min),
-                f"{TARGETS[name][precision]:g}",
-                with_worst(column["same_canvas"], min) * (name in SQUARE),
-                with_worst(column["over_bare"], max),
-                f"{min(column['agree'], default=0):.0%}",
+                with_worst(column["ratio"]),
+                "; ".join(f"{own[0][k]:g}" for k in ("target", "same_size_target") if own[0][k]),
+                with_worst(column["same_size"]),
+                f"{min(column['agree']):.0%}" if column["agree"] else "",
             ]
             print("|", " | ".join(cells), "|")
+    return tables
 
 
-def with_worst(values, worst):
-    return f"{geometric_mean(values):.2f} ({worst(values):.2f})" if values else ""
+def with_worst(values):
+    if len(values) < 2:
+        return "".join(f"{value:.2f}" for value in values)
+    return f"{geometric_mean(values):.2f} ({min(values):.2f})"
 
 
 def main():
-    given, material = from_command_line(__doc__, TARGETS)
-    rows = [
-        row for name in given.only for row in contests(name, material, given.yolov5, given.quick)
-    ]
+    flags = {"--avx2": "an extra: hold OpenVINO, torch and OpenCV to AVX2"}
+    given, material = from_command_line(__doc__, entrants.MODELS, flags)
+    if given.avx2:
+        os.environ.update(AVX2)
+    rows = [row for model in given.only for row in measure(model, material, given)]
     (given.work / "cpu.json").write_text(json.dumps(rows, indent=1))
-    summarise(rows)
-    plot(rows, given.work / "cpu.svg")
+    plot(list(summarise(rows)[entrants.DEFAULTS].values()), given.work / "cpu.svg")
 
 
 if __name__ == "__main__":

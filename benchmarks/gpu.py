@@ -66,7 +66,7 @@ def without_a_network(folder, rows=25_200, classes=80):
 def report(title, outcomes):
     """Each one's time over the first's, and the share of boxes that the two have in common."""
     print(f"\n{title}\n  {'':24}       ms      FPS  p99/p50  ratio  agree")
-    for name, (ms, tail, found) in outcomes.items():
+    for name, (ms, tail, found, _) in outcomes.items():
         first = next(iter(outcomes.values()))
         same = agreement(first.found, found, overlap=0.8)
         times = f"{ms:8.3f} {1000 / ms:8.0f} {tail:8.2f} {ms / first.ms:5.2f}x"

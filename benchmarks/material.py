@@ -93,7 +93,7 @@ class Material:
         return folder / f"model{suffix}"
 
 
-def from_command_line(description, models):
+def from_command_line(description, models, flags=None):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -102,5 +102,7 @@ def from_command_line(description, models):
     parser.add_argument("--only", nargs="+", choices=models, default=models, metavar="MODEL")
     parser.add_argument("--quick", action="store_true", help="one case for each model")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    for flag, meaning in (flags or {}).items():
+        parser.add_argument(flag, action="store_true", help=meaning)
     given = parser.parse_args()
     return given, Material(given.data.resolve(), given.work.resolve())

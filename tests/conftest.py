@@ -19,6 +19,7 @@ def pytest_report_header():
 def pytest_collection_modifyitems(items):
     if not find_spec("torch"):  # the runtime alone, as a device has it
         items[:] = [i for i in items if "export" not in i.fixturenames and "torch" not in i.name]
+        items[:] = [i for i in items if "openvino" not in i.nodeid or find_spec("openvino")]
     for item in items:
         # What shares a slow export goes to one worker.
         group = "detr" if "detr" in item.nodeid else item.path.name
@@ -81,13 +82,14 @@ def gpu_backend(request, gpu):
 @pytest.fixture(
     params=[
         "onnxruntime",
+        "openvino",
         *(pytest.param(n, marks=pytest.mark.device) for n in ("tensorrt", "torch")),
     ]
 )
 def backend(request):
     if request.param == "tensorrt":
         request.getfixturevalue("_tensorrt")
-    if request.param != "onnxruntime":
+    if request.param in ("tensorrt", "torch"):
         request.getfixturevalue("gpu")
     return request.param
 

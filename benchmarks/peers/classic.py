@@ -41,7 +41,7 @@ def yolov5(weights, batch, runtime, work=None, calibration=(), device="cpu"):
         run = _exported(path, runtime, tensors)
 
         def network(images):
-            return [torch.from_numpy(run(images.numpy()))]
+            return [torch.from_numpy(run(images.numpy())[0])]
 
     @torch.inference_mode()
     def detect(frames, score):
@@ -55,9 +55,9 @@ def yolov5(weights, batch, runtime, work=None, calibration=(), device="cpu"):
 
 
 def _exported(path, runtime, tensors):
-    if runtime == "openvino":
-        return runtimes.on_openvino(runtimes.quantized_by_nncf(path, tensors) if tensors else path)
-    if tensors:  # its decoding must stay in float, or every score is zero
+    if tensors and runtime == "OpenVINO":
+        path = runtimes.quantized_by_nncf(path, tensors)
+    elif tensors:  # its decoding must stay in float, or every score is zero
         head = [node.name for node in onnx.load(path).graph.node if "model.24" in node.name]
         path = runtimes.quantized_by_onnxruntime(path, tensors, head)
-    return runtimes.on_onnxruntime(path)
+    return runtimes.load(path, runtime)

@@ -1,21 +1,19 @@
-"""A peer's ONNX file on each runtime, as a function from one array to the first output."""
+"""A peer's ONNX file on each runtime, as a function from one array to its outputs."""
 
 import onnxruntime
 
 
-def on_onnxruntime(path):
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    name = session.get_inputs()[0].name
-    return lambda images: session.run(None, {name: images})[0]
-
-
-def on_openvino(path):
-    """Left alone it would take BF16 on a CPU that has it."""
+def load(path, runtime):
+    """Each runtime is at its defaults, but for "OpenVINO, FP32", which may not take BF16."""
+    if runtime == "ONNX Runtime":
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        name = session.get_inputs()[0].name
+        return lambda images: session.run(None, {name: images})
     import openvino
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_PRECISION_HINT": "f32"} if runtime == "OpenVINO, FP32" else {}
     compiled = openvino.compile_model(str(path), "CPU", settings)
-    return lambda images: compiled(images)[0]
+    return lambda images: compiled(images).to_tuple()
 
 
 def quantized_by_onnxruntime(path, tensors, kept_in_float=()):

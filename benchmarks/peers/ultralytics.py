@@ -8,16 +8,22 @@ import cv2
 from tests.oracles.ultralytics import library
 
 
-def ultralytics(checkpoint, batch, form=None, data=None, device="cpu", **predicting):
+def ultralytics(
+    checkpoint, batch, form=None, data=None, device="cpu", held_to_fp32=False, **predicting
+):
     yolo = library().YOLO
     cv2.setNumThreads(0)  # as a plain import of it leaves them
-    if form == "openvino":
+    if held_to_fp32:
         _hold_openvino_to_fp32()
     if form:
         own = checkpoint.with_stem(f"{form}-{batch}-{'int8' if data else 'float'}")
         exporting = {"int8": True, "data": data} if data else {"half": device != "cpu"}
-        model = yolo(shutil.copy(checkpoint, own))
-        checkpoint = model.export(format=form, batch=batch, device=device, **exporting)
+        if not (record := own.with_suffix(".exported")).exists():
+            model = yolo(shutil.copy(checkpoint, own))
+            record.write_text(
+                str(model.export(format=form, batch=batch, device=device, **exporting))
+            )
+        checkpoint = record.read_text()
     model = yolo(checkpoint, task="detect")
 
     def detect(frames, score):

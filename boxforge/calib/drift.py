@@ -4,7 +4,7 @@ It compares the very same rows before NMS. Unlike AP, it is therefore smooth eno
 layers apart on a few pictures, and the drifts of separate layers add up.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,7 +96,8 @@ class Drift:
 
     def _each(self, plans: Sequence[Plan], pattern: Pattern, samples: Sequence[Sample]) -> Array:
         """[plans, samples]. What comes before all of their INT8 layers is computed once."""
-        model, inputs = self._model, self._inputs
+        model = self._model
+        inputs: Callable[[Sample], dict[str, Array]] = self._inputs
         if len(plans) > 1:
             before, model = cut_before(model, {name for plan in plans for name in plan.layers})
             shared = dict(

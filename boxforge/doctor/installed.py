@@ -17,6 +17,7 @@ _RIVALS = {
 }
 _EXTRAS = {
     "export": ("exporting", ["torch", "torchvision", "onnxscript", "transformers"]),
+    "openvino": ("the fastest backend on an x86 CPU", ["openvino"]),
     "rcnn": ("selective search", ["scikit-image"]),
 }
 

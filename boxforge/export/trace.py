@@ -17,6 +17,8 @@ from boxforge.errors import ModelError
 from boxforge.graph.edit import append, constant_of, operands
 from boxforge.graph.operators import OPSET
 
+_torch: Any = torch  # its type stubs leave out the names that only the tracer needs
+
 Axes = Sequence[int]
 Tracer = Callable[[nn.Module, Sequence[Tensor], Sequence[Axes]], ir.Model]
 """From a module, an example of each input, and the axes of each input whose size is free."""
@@ -38,7 +40,7 @@ def trace_by_running(
     file: Any = io.BytesIO()
     with _exporting(), _chunk_as_split():
         warnings.filterwarnings(
-            "error", "(?!torch.*results are registered)", torch.jit.TracerWarning
+            "error", "(?!torch.*results are registered)", _torch.jit.TracerWarning
         )
         torch.onnx.export(
             module.eval(),
@@ -101,11 +103,11 @@ def _chunk_as_split() -> Iterator[None]:
     def split(context: Any, source: Any, chunks: int, dim: int) -> Any:
         return context.op("Split", source, num_outputs_i=chunks, axis_i=dim, outputs=chunks)
 
-    torch.onnx.register_custom_op_symbolic("prim::ConstantChunk", split, OPSET)
+    _torch.onnx.register_custom_op_symbolic("prim::ConstantChunk", split, OPSET)
     try:
         yield
     finally:
-        torch.onnx.unregister_custom_op_symbolic("prim::ConstantChunk", OPSET)
+        _torch.onnx.unregister_custom_op_symbolic("prim::ConstantChunk", OPSET)
 
 
 def _restore_inputs(
@@ -114,7 +116,7 @@ def _restore_inputs(
     """The exporter drops the inputs that nothing reads, and has made the weights inputs."""
     found = {str(value.name): value for value in graph.inputs}
     graph.inputs[:] = [
-        found.pop(name, None) or ir.val(name, ir.DataType.from_numpy(example.numpy().dtype))
+        found.pop(name) if name in found else ir.val(name, ir.tensor(example.numpy()).dtype)
         for name, example in examples.items()
     ]
     for name, value in found.items():
@@ -135,7 +137,7 @@ def _read_only_needed_sides(graph: ir.Graph) -> None:
             start, end = numbers[:2] if node.op_type == "Slice" else (numbers[0], numbers[0] + 1)
             last = {} if node.op_type == "Gather" and not end else {"end": end}
             sides = append(graph, "Shape", shape.inputs[0], start=start, **last)
-            if node.op_type == "Gather" and not node.inputs[1].shape:
+            if node.op_type == "Gather" and not operands(node)[1].shape:
                 sides = append(graph, "Squeeze", sides)
             node.outputs[0].replace_all_uses_with(sides, replace_graph_outputs=True)
     graph.sort()

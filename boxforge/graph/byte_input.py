@@ -16,7 +16,7 @@ def take_bytes(model: ir.Model, recipe: Recipe) -> None:
     graph = model.graph
     images = graph.inputs[0]
     pixels = ir.val(PIXELS, ir.DataType.UINT8, images.shape)
-    scale, shift = (np.float32(terms).reshape(1, 3, 1, 1) for terms in recipe.normalisation[:2])
+    scale, shift, _ = np.array(recipe.normalisation, np.float32).reshape(3, 1, 3, 1, 1)
     normalised = append(graph, "Mul", append(graph, "Cast", pixels, to=ir.DataType.FLOAT), scale)
     if shift.any():
         normalised = append(graph, "Sub", normalised, shift)

@@ -16,9 +16,8 @@ def cut_before(model: ir.Model, names: Collection[str]) -> tuple[ir.Model, ir.Mo
         if last or node.name in names or not after.isdisjoint(producers(node)):
             after.add(node)
     second = extract(model, [node for node in graph if node in after])
-    second.graph.outputs.sort(
-        key=lambda own: [value.name for value in graph.outputs].index(own.name)
-    )
+    by_name = {value.name: value for value in second.graph.outputs}
+    second.graph.outputs[:] = [by_name[value.name] for value in graph.outputs]
     first = extract(model, [node for node in graph if node not in after], inputs=graph.inputs)
     return first, second
 
@@ -37,7 +36,8 @@ def extract(model: ir.Model, nodes: list[ir.Node], inputs: Collection[ir.Value] 
         opset_imports=dict(model.opset_imports),
         name="part",
     )
-    part = ir.Model(view.clone(), ir_version=model.ir_version, functions=model.functions.values())
+    functions = list(model.functions.values())
+    part = ir.Model(view.clone(), ir_version=model.ir_version, functions=functions)
     common.RemoveUnusedFunctionsPass()(part)
     return part
 

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from boxforge.graph.cut import extract, producers
-from boxforge.graph.edit import append, operands, tidy
+from boxforge.graph.edit import append, operands, replace_value, tidy
 from boxforge.graph.half import WEIGHTED
 from boxforge.graph.int8.layers import Layer, is_plain
 from boxforge.graph.operators import SHORTLIST
@@ -57,6 +57,7 @@ def split_into_stages(model: ir.Model) -> list[Stage]:
     for role, part in stages:
         if role == "network":
             _declare_channels(part.graph)
+            _keep_results_unrounded(part.graph)
         elif role == "pooling":
             _pool_channels_last(part.graph)
     return stages
@@ -131,6 +132,23 @@ def _declare_channels(graph: ir.Graph) -> None:
             if layer.input.is_graph_input() and layer.input.name != IMAGES:
                 channels = layer.weights.shape[1 - layer.axis] * layer.groups
                 layer.input.shape = ir.Shape([None, channels, *[None] * (layer.weights.ndim - 2)])
+
+
+def _keep_results_unrounded(graph: ir.Graph) -> None:
+    """End each last convolution in an activation that changes nothing.
+
+    In BF16, OpenVINO rounds the sums of a convolution that ends in its bias, and otherwise not.
+    """
+    for result in list(graph.outputs):
+        if (node := result.producer()) and node.op_type == "Conv" and _only_shape_is_read(result):
+            unrounded = append(graph, "LeakyRelu", None, alpha=1.0)
+            replace_value(result, unrounded)
+            graph[-1].replace_input_with(0, result)
+    graph.sort()
+
+
+def _only_shape_is_read(value: ir.Value) -> bool:
+    return all(node.op_type == "Shape" for node in value.consumers())
 
 
 def _pool_channels_last(graph: ir.Graph) -> None:

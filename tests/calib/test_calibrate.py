@@ -59,7 +59,7 @@ def test_yolov5n_keeps_its_accuracy_under_both_patterns(yolov5n, tmp_path):
     full = ap("onnxruntime", "fp32")
     assert full == pytest.approx(30.46, abs=0.2)
     # One draw is noisy by 0.4 points. benchmarks/int8.py holds the mean of three to 0.5.
-    assert min(ap("onnxruntime", "int8"), ap("simulation", "int8")) > full - 0.9
+    assert min(ap(name, "int8") for name in ("onnxruntime", "openvino", "simulation")) > full - 0.9
 
 
 def test_the_fp32_model_stays_as_good_as_it_was(tiny, calibrated):
@@ -71,7 +71,7 @@ def test_the_fp32_model_stays_as_good_as_it_was(tiny, calibrated):
     assert "Budget 10: met" in run("inspect", calibrated.path).out
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "simulation"])
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "simulation"])
 def test_int8_finds_what_fp32_finds_and_is_not_fp32(calibrated, backend):
     int8 = Detector(calibrated.path, backend=backend, precision="int8", batch=2)
     found = compare(int8, Detector(calibrated.path, backend="onnxruntime"), [probe(Size(100, 150))])
@@ -84,7 +84,7 @@ def test_the_report_has_the_figures_a_plot_and_the_worst_pictures(calibrated):
     figures = json.loads((folder / "report.json").read_bytes())
     assert (figures["searched"], figures["held_out"], figures["verdict"]) == (40, 24, "met")
     assert [tally["score"] for tally in figures["patterns"]["cpu"]["agreement"]["tallies"]] == [0.5]
-    assert "few input channels" in figures["patterns"]["cpu"]["layers"][0]["reason"]
+    assert "too few channels" in figures["patterns"]["tensorrt"]["layers"][1]["reason"]
     assert cv2.imread(str(folder / "sensitivity.png")).any()
     assert cv2.imread(str(folder / "worst-4.png")).shape[1] > 96
 
@@ -95,9 +95,12 @@ def test_a_tighter_budget_leaves_more_in_float(tiny, pictures, calibrated, tmp_p
     tight = calibrate(
         tiny, pictures, tmp_path / "m.onnx", max_drop=loose.loss.points * 0.7, target="tensorrt"
     ).patterns["tensorrt"]
-    assert tight.share < loose.share == 1
+    assert tight.share < loose.share
+    assert [layer.int8 for layer in loose.layers] == [False, False, True, True, True]
     assert tight.loss.points < loose.loss.points * 0.8
-    assert all("alone it would lose" in layer.reason for layer in tight.layers if not layer.int8)
+    assert all(
+        "alone it would lose" in layer.reason for layer in tight.layers[2:] if not layer.int8
+    )
 
 
 def test_a_budget_that_only_float_can_meet_writes_nothing(tiny, pictures, tmp_path):
@@ -223,7 +226,7 @@ def test_build_calibrates_checks_and_races_fp16_in_one_command(tiny_weights, pic
         tmp_path / "a.engine",
     ]
     printed = " ".join(run("build", tiny_weights, *options).out.split())
-    for expected in ("in INT8 5 of 5 layers", "pictures agree", "speed FP16"):
+    for expected in ("in INT8 3 of 5 layers", "pictures agree", "speed FP16"):
         assert expected in printed
     with Detector(tmp_path / "a.engine") as detector:
         assert detector.precision == "int8"
@@ -288,4 +291,4 @@ def test_a_plan_that_misses_is_tightened_once_and_never_called_met(
     else:
         result = calibrate(tiny, pictures, tmp_path / "m.onnx", **options)
         assert result.verdict == "inconclusive"
-        assert len(stored_plan(read_model(result.path)[0], "tensorrt").layers) < 5
+        assert len(stored_plan(read_model(result.path)[0], "tensorrt").layers) < 3

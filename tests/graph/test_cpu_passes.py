@@ -21,8 +21,9 @@ from boxforge.graph.int8.channels_last import is_plain_resize, restate_resize
 from boxforge.graph.sparse import gather_before_convolving
 from boxforge.graph.winograd import use_winograd
 from boxforge.recipe import Recipe, Size
-from boxforge.runtime.backends import tuned
+from boxforge.runtime.backends import cpu_cache
 from boxforge.runtime.backends.base import Placed
+from boxforge.runtime.backends.choice import open_backend
 from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend, open_session
 from boxforge.runtime.check import probe
 from boxforge.runtime.model_file import read_model
@@ -64,8 +65,10 @@ def test_only_the_stem_and_the_class_branch_stay_dense(model):
 
 @pytest.mark.parametrize("size", [(96, 96), (5, 96), (96, 50)])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_every_candidate_is_the_same_at_any_threshold(model, size, batch):
-    plain, fast = OnnxRuntimeBackend(model), OnnxRuntimeBackend(model, Options(batch=batch))
+@pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+def test_every_candidate_is_the_same_at_any_threshold(model, size, batch, name):
+    plain = OnnxRuntimeBackend(model)
+    fast = open_backend(model, name, Options("fp32", batch=batch), "cpu")
     frames = [np.roll(probe(Size(96, 96))[: size[0], : size[1]], 9 * n, 1) for n in range(batch)]
     pictures = [Placed(frame, plain.spec.recipe.place(Size(*size))) for frame in frames]
     plain.stage(pictures, Thresholds(0, 1, 2000))
@@ -100,7 +103,7 @@ def test_a_cache_that_is_damaged_full_or_unwritable_changes_nothing(model, tmp_p
     expected = best()
     monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
     (tmp_path / "cpu").mkdir()
-    monkeypatch.setattr(tuned, "_KEPT_BYTES", 250_000)
+    monkeypatch.setattr(cpu_cache, "_KEPT_BYTES", 250_000)
     for age in range(2):
         (tmp_path / f"cpu/{age}.graph").write_bytes(bytes(125_000))
         os.utime(tmp_path / f"cpu/{age}.graph", (age, age))

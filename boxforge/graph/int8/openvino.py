@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from boxforge.graph.edit import tidy
 from boxforge.graph.int8.cpu import integer_region, round_to_uint8, use_integer_weights
-from boxforge.graph.int8.layers import Layer, weighted_layers
+from boxforge.graph.int8.layers import weighted_layers
 from boxforge.graph.int8.pairs import constants
 from boxforge.graph.int8.plan import Plan
 

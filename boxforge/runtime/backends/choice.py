@@ -15,7 +15,7 @@ from boxforge.runtime.options import BackendName, DeviceName, Options
 
 log = logging.getLogger(__name__)
 
-_NEEDS_GPU = "needs an NVIDIA GPU, with TensorRT, torch or onnxruntime-gpu. The CPU runs fp32, bf16 and int8."
+_NEEDS_GPU = "needs an NVIDIA GPU, with TensorRT, torch or onnxruntime-gpu."
 
 
 def open_backend(path: Path, name: BackendName, options: Options, device: DeviceName) -> Backend:
@@ -111,7 +111,7 @@ def _on_cpu(path: Path, options: Options, device: int, name: BackendName) -> Bac
     if device:
         raise UnavailableError(f"Device {device} {_NEEDS_GPU}")
     if options.precision == "fp16":
-        raise UnavailableError(f"Precision fp16 {_NEEDS_GPU}")
+        raise UnavailableError(f"Precision fp16 {_NEEDS_GPU} A CPU runs fp32, bf16 and int8.")
     return open_on_cpu(path, name, options)
 
 

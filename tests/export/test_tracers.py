@@ -1,0 +1,59 @@
+"""The quick tracer is used where its graph holds for every size, and only there."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from boxforge import Detector
+from boxforge.export import Imported, export_model
+from boxforge.export.ultralytics import DistanceHead
+from boxforge.recipe import Recipe, Size
+from boxforge.runtime.check import probe
+from boxforge.spec import Spec
+
+
+class Network(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.scale = nn.Conv2d(3, 12, 8, 8), scale
+
+    def forward(self, images, valid_size):
+        first, second = self.conv(images).chunk(2, dim=1)
+        return [(first + second).abs() * self.scale(images.shape[3])]
+
+
+def export(scale, path):
+    spec = Spec("test", "ab", Recipe(Size(96, 96), multiple=8))
+    return export_model(Imported(Network(scale), [DistanceHead(8, 1)], spec), path).path
+
+
+def assert_scores_are_the_modules(scale, model, size):
+    frame = probe(Size(*size))
+    images = torch.from_numpy(frame).flip(2).permute(2, 0, 1)[None] / 255
+    expected = Network(scale)(images, None)[0][0, 4:].sigmoid().flatten().sort()[0].flip(0)
+    found = Detector(model, backend="onnxruntime", size=size)(frame, score=0, iou=1)
+    np.testing.assert_allclose(found.scores[:20], expected[:20].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(64, 200), (160, 40)])
+def test_arithmetic_on_sizes_needs_no_symbolic_shapes(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(torch.export, "export", None)
+    model = export(scale := lambda width: width / 100, tmp_path / "m.onnx")
+    assert_scores_are_the_modules(scale, model, size)
+    assert [node.op_type for node in onnx.load(model).graph.node][:2] == ["Conv", "Split"]
+
+
+def test_a_size_that_python_reads_is_not_frozen_into_the_graph(tmp_path):
+    """Both images of the check, and the example, are under 168 px wide."""
+
+    def scale(width):
+        return (
+            torch.sym_max(width, 168) / 168
+            if torch.compiler.is_exporting()
+            else max(int(width), 168) / 168
+        )
+
+    assert_scores_are_the_modules(scale, export(scale, tmp_path / "m.onnx"), (64, 400))
