@@ -54,8 +54,11 @@ def _turn(name, frames, batch, score, seconds):
     detect = _opened[name]
     time.sleep(0.15)  # until the last entrant's threads stop spinning
     batches = [frames[start : start + batch] for start in range(0, len(frames), batch)]
-    for each in batches if (name, frames[0].shape, score) not in _warm else batches[-1:]:
-        detect(each, score)  # some compile or search for each new shape
+    if (name, frames[0].shape, score) not in _warm:
+        for each in batches:
+            detect(each, score)  # some compile or search for each new shape
+        getattr(detect, "warm_up", list)(frames)
+    detect(batches[-1], score)
     _warm.add((name, frames[0].shape, score))
     times, end = [], time.perf_counter() + seconds
     while not times or time.perf_counter() < end:

@@ -79,10 +79,10 @@ class Judge:
         return PatternResult(search.method, search.share, layers, loss, self._agreement(fp32, int8))
 
     def speed(self) -> Speed:
-        """Each on the backend that a `Detector` takes by default."""
-        both = [self._open("auto", precision, self.canvas) for precision in ("auto", "int8")]
-        frames = [sample.frame() for sample in self.samples[:8]]
-        return Speed(both[0].precision.upper(), *race(both, frames))
+        """On the backend that a `Detector` takes by default."""
+        sample = self.samples[0]
+        both = [self._open("auto", each, sample.placement.canvas) for each in ("auto", "int8")]
+        return Speed(both[0].precision.upper(), *race(both, [sample.frame()] * 8))
 
     def worst_first(self, search: Search) -> list[Sample]:
         drifts = self.drift.measure(search.plan, search.pattern, self.samples)

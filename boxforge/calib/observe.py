@@ -116,6 +116,7 @@ class Moments:
         )
 
     def add(self, patches: Array) -> None:
+        """Add those of several images at once, since BLAS's threads spin after each product."""
         self._count += patches.shape[2]
         self._sum += patches.sum(axis=2)
         if self._products is not None:

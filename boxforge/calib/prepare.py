@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
+import numpy as np
 import onnx_ir as ir
 
 from boxforge.calib.equalise import equalise
@@ -18,6 +20,7 @@ from boxforge.graph.int8.plan import Range, Weights
 from boxforge.progress import track
 from boxforge.spec import Pattern, RangeMethod, Spec
 
+_ADDED_AT_ONCE = 8  # images
 _DECODED = "its output is decoded, and would have to be rounded"
 _NARROW = "it has too few channels for the INT8 tensor cores"
 
@@ -76,11 +79,13 @@ def prepare(
             ],
         )
 
-    for counts, patches in observe(model, names, samples, spec, "Gathering statistics", summarise):
-        for histogram, new in zip(histograms.values(), counts, strict=True):
-            histogram.counts += new
-        for gathered, new in zip(moments.values(), patches, strict=True):
-            gathered.add(new)
+    summaries = observe(model, names, samples, spec, "Gathering statistics", summarise)
+    while some := list(islice(summaries, _ADDED_AT_ONCE)):
+        counts, patches = zip(*some, strict=True)
+        for histogram, *new in zip(histograms.values(), *counts, strict=True):
+            histogram.counts += np.sum(new, axis=0, dtype=np.float64)
+        for gathered, *new in zip(moments.values(), *patches, strict=True):
+            gathered.add(np.concatenate(new, axis=2))
     sizes = {name: seen.size for name, seen in extremes.items()}
     work = {layer.name: sizes[str(layer.output.name)] * layer.matrix.shape[1] for layer in layers}
     return Material(

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 LEAST_SHARE = 0.5
 """Of the work that could be INT8. With less, a model gains nothing worth the name."""
 
-_HEADROOM = 0.92  # the search picks what suits its own pictures, and others do a little worse
-_WORTH_REFINING = 0.03  # of all the drift
+_HEADROOM = 0.8  # the search picks what suits its own images, and others do worse
+_WORTH_REFINING = 0.04  # of all the drift
 _RANKING_WORK = 2e12  # multiplications: half a minute on two cores
 _LEAST_UNITS, _REFINED_UNITS, _TOGETHER = 24, 12, 6
 
@@ -49,7 +49,7 @@ class Search:
             raise ModelError(f"The model has no layer that would gain from INT8 on {self._name}.")
         self._least = LEAST_SHARE * material.share(names)
         runs = _RANKING_WORK / sum(material.work.values())
-        pictures = int(np.clip(runs / len(names), 4, 16))
+        pictures = int(np.clip(runs / len(names), 4, 12))
         units = min(max(int(runs / pictures), _LEAST_UNITS), len(names))
         self._units: list[Unit] = [tuple(part.tolist()) for part in np.array_split(names, units)]
         # Pictures in which the model finds most tell the most.
@@ -91,9 +91,13 @@ class Search:
 
     def _rank(self) -> None:
         """Neighbours are tried together, since they share what comes before them."""
+        # A rare image can overrun one layer's range, and only that image shows which layer it is.
+        worst = [self._samples[index] for index in np.argsort(-self._drifts_of_plan())]
+        self._few = list(dict.fromkeys(worst[: len(self._few) // 4] + self._few))[: len(self._few)]
         groups = [self._units[at : at + _TOGETHER] for at in range(0, len(self._units), _TOGETHER)]
         for units in track(groups, f"Ranking layers for {self._name}"):
-            drifts = self._drifts([self.plan.only(unit) for unit in units])
+            plans = [self.plan.only(unit) for unit in units]
+            drifts = self._drift.overall(plans, self.pattern, self._few)
             self.sensitivities.update(zip(units, drifts, strict=True))
 
     def _refine_ranges(self) -> None:
@@ -116,7 +120,9 @@ class Search:
                 if all(changed != plan.ranges for plan in plans):
                     plans.append(replace(self.plan, ranges=changed))
             if len(plans) > 1:
-                drifts = self._drifts([plan.only(judged) for plan in plans])
+                drifts = self._drift.overall(
+                    [plan.only(judged) for plan in plans], self.pattern, self._few
+                )
                 self.plan = plans[np.argmin(drifts)]
                 self.sensitivities[unit] *= min(drifts) / (drifts[0] or 1)
 
@@ -140,14 +146,13 @@ class Search:
         saved, int8 = self.material.savings.of, {name for unit in units for name in unit}
         return {unit: max(saved(int8) - saved(int8 - set(unit)), 1) for unit in units}
 
-    def _drifts(self, plans: Sequence[Plan]) -> list[float]:
-        return self._drift.overall(plans, self.pattern, self._few)
-
-    def _bound(self, ap: float) -> float:
+    def _drifts_of_plan(self) -> Array:
         if self._measured is None or self._measured[0] is not self.plan:
             self._measured = self.plan, self._drift.measure(self.plan, self.pattern, self._samples)
-        drifts = self._measured[1]
-        loss = from_drift(drifts, self._drift.evidence(self._samples), ap)
+        return self._measured[1]
+
+    def _bound(self, ap: float) -> float:
+        loss = from_drift(self._drifts_of_plan(), self._drift.evidence(self._samples), ap)
         log.info(
             "With %.0f%% of the work in INT8, %s would lose %s", self.share * 100, self._name, loss
         )

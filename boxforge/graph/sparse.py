@@ -17,7 +17,7 @@ from boxforge.graph.operators import SHORTLIST
 
 
 def gather_before_convolving(model: ir.Model, *, planar: bool = False) -> None:
-    """With `planar`, no whole map is turned into rows: the dense channels stay a convolution."""
+    """`planar` suits OpenVINO: the dense channels stay a convolution, and no 4-D map is turned."""
     graph = model.graph
     for node in list(graph):
         if _gathers_shortlist(node) and (head := _Head.ending_in(graph, node, planar)):
@@ -100,7 +100,7 @@ class _Head:
                 bias = None if layer.bias is None else layer.bias[told]
                 channels_only = op("Conv", layer.input, layer.weights[told], bias)
                 dense.append(op("Reshape", channels_only, [0, 0, -1]))
-                rows = self._gather_rows(layer.input, cells)
+                rows = op("Gather", self._table(layer.input), cells, axis=1)
             elif len(told):
                 every = self._table(layer.input)
                 dense.append(self._columns(self._product(every, layer, told)))
@@ -134,7 +134,7 @@ class _Head:
     def _rows(self, value: ir.Value, cells: ir.Value) -> ir.Value:
         op, activation = self._op, value.producer()
         if activation is None or self._only_source(value) is None:
-            return self._gather_rows(value, cells)
+            return op("Gather", self._table(value), cells, axis=1)
         layer = _convolution(operands(activation)[0])
         assert layer is not None
         self._maps += [value, layer.output]
@@ -174,14 +174,10 @@ class _Head:
         padded = op("Pad", self._rows(layer.input, wanted), [0, 0, 0, 0, 1, 0])
         return op("Reshape", op("Gather", padded, op("Gather", slots, places), axis=1), [0, 0, -1])
 
-    def _gather_rows(self, value: ir.Value, cells: ir.Value) -> ir.Value:
-        op = self._op
-        if self._planar:
-            return self._columns(op("Gather", op("Reshape", value, [0, 0, -1]), cells, axis=2))
-        return op("Gather", self._table(value), cells, axis=1)
-
     def _table(self, value: ir.Value) -> ir.Value:
         """Every cell's row."""
+        if self._planar:
+            return self._columns(self._op("Reshape", value, [0, 0, -1]))
         pixels = self._op("Transpose", value, perm=(0, 2, 3, 1))
         size = self._op("Shape", value, start=1, end=2)
         return self._op("Reshape", pixels, self._op("Concat", [0, -1], size, axis=0))

@@ -21,6 +21,7 @@ from boxforge.graph.edit import append, operands, replace_value, tidy
 from boxforge.graph.half import WEIGHTED
 from boxforge.graph.int8.layers import Layer, is_plain
 from boxforge.graph.operators import SHORTLIST
+from boxforge.graph.whole_sizes import keep_sizes_whole
 from boxforge.kernels.roi import RoiAlign
 from boxforge.spec import IMAGES
 
@@ -28,6 +29,7 @@ Role = Literal["network", "pooling", "rest"]
 
 # These, like our own operators, rank scores or read coordinates, so no network may hold them.
 _BARRIERS = frozenset("If Loop Scan NonZero NonMaxSuppression TopK RoiAlign MaxRoiPool".split())
+_REARRANGES = frozenset(["Reshape", "Transpose", "ReduceMax"])
 
 
 class Stage(NamedTuple):
@@ -41,11 +43,13 @@ def split_into_stages(model: ir.Model) -> list[Stage]:
     common.InlinePass(lambda function: function.name == RoiAlign.name)(model)
     tidy(model)
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    keep_sizes_whole(model)
     depths = _depths(graph)
     feeding = _feeding_layers(graph, depths)
+    network = _network_nodes(graph, depths, feeding)
     roles: dict[ir.Node, Role] = dict.fromkeys(graph, "rest")
     roles |= dict.fromkeys(_pooling_nodes(graph), "pooling")
-    roles |= dict.fromkeys(_network_nodes(graph, depths, feeding), "network")
+    roles |= dict.fromkeys(network, "network")
 
     def order(node: ir.Node) -> tuple[int, int]:
         """At each depth: pooling, barriers and what feeds the network, the network, the others."""
@@ -107,13 +111,32 @@ def _network_nodes(
         follows = any(each in network and depths[each] == depths[node] for each in producers(node))
         if depths[node] == 0 or node.op_type in WEIGHTED or follows:
             network.add(node)
-    # A map that the next stage needs only for its shape need not be handed over.
+    # These change no value, and are quicker on all cores, while the map is still in their caches.
     for node in graph:
-        if node.op_type == "Shape" and (producer := operands(node)[0].producer()) in network:
-            readers = (each for each in producer.successors() if each.op_type != "Shape")
-            if network.issuperset(readers):
-                network.add(node)
+        follows = bool(producers(node)) and network.issuperset(producers(node))
+        if follows and depths[node] == 0 and node.op_type in _REARRANGES:
+            network.add(node)
+    for node in [node for node in graph if node.op_type == "Shape" and node not in network]:
+        readers = (each for each in operands(node)[0].consumers() if each.op_type != "Shape")
+        if operands(node)[0].producer() in network and network.issuperset(readers):
+            network.add(_tell_shape(graph, node, depths))
     return network
+
+
+def _tell_shape(graph: ir.Graph, shape: ir.Node, depths: dict[ir.Node, int]) -> ir.Node:
+    """The node for the network to run, so that a whole map is not handed over for its shape.
+
+    One channel is handed over if that will do. A Shape would make OpenVINO choose precisions
+    differently for fixed and for free sizes.
+    """
+    if shape.attributes.get_int("start", 0) < 2:
+        return shape
+    source = operands(shape)[0]
+    channel = append(graph, "Slice", source, [0], [1], [1])
+    graph.insert_before(shape, sliced := graph[-1])
+    channel.type, depths[sliced] = source.type, depths[shape]
+    shape.replace_input_with(0, channel)
+    return sliced
 
 
 def _pooling_nodes(graph: ir.Graph) -> set[ir.Node]:
@@ -139,16 +162,11 @@ def _keep_results_unrounded(graph: ir.Graph) -> None:
 
     In BF16, OpenVINO rounds the sums of a convolution that ends in its bias, and otherwise not.
     """
-    for result in list(graph.outputs):
-        if (node := result.producer()) and node.op_type == "Conv" and _only_shape_is_read(result):
-            unrounded = append(graph, "LeakyRelu", None, alpha=1.0)
-            replace_value(result, unrounded)
+    for result in [node.outputs[0] for node in graph if node.op_type == "Conv"]:
+        if all(node.op_type in _REARRANGES | {"Shape"} for node in result.consumers()):
+            replace_value(result, append(graph, "LeakyRelu", None, alpha=1.0))
             graph[-1].replace_input_with(0, result)
     graph.sort()
-
-
-def _only_shape_is_read(value: ir.Value) -> bool:
-    return all(node.op_type == "Shape" for node in value.consumers())
 
 
 def _pool_channels_last(graph: ir.Graph) -> None:

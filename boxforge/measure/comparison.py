@@ -1,7 +1,8 @@
 """One detector against another, with no labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from boxforge.measure.precision import Scene, coco_precision
 from boxforge.overlap import iou
 from boxforge.runtime.detector import Detector, Overrides
 from boxforge.runtime.pictures import Picture, as_frames
+
+_FRAMES_IN_A_TURN = 8
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,23 @@ def compare(
     slots = min(thresholds.max_detections, tested.thresholds.max_detections)
     faint = asdict(replace(thresholds, score=thresholds.score / 25, max_detections=slots))
     pairs = []
-    for frame in as_frames(pictures):
-        theirs, found = reference(frame, **faint), tested(frame, **faint)
+    for theirs, found in _in_turns(reference, tested, pictures, faint):
         found = replace(
             found, class_ids=renumbered[found.class_ids], class_names=theirs.class_names
         )
         pairs.append((found[found.class_ids >= 0], theirs[np.isin(theirs.class_ids, renumbered)]))
     return _summary(pairs, thresholds.score)
+
+
+def _in_turns(
+    first: Detector, second: Detector, pictures: Iterable[Picture], thresholds: dict[str, Any]
+) -> Iterator[tuple[Detections, Detections]]:
+    """Each runs several frames in a row, since its threads go on spinning while the other runs."""
+    frames = map(np.copy, as_frames(pictures))  # a generator may refill one buffer
+    while some := list(islice(frames, _FRAMES_IN_A_TURN)):
+        yield from zip(
+            first.batch(some, **thresholds), second.batch(some, **thresholds), strict=True
+        )
 
 
 def _summary(pairs: Sequence[tuple[Detections, Detections]], score: float) -> Comparison:

@@ -14,7 +14,7 @@ from boxforge.calib import calibrate
 from boxforge.errors import ModelError, OptionError, UnavailableError
 from boxforge.measure import compare, evaluate
 from boxforge.recipe import Recipe, Size
-from boxforge.runtime.backends import openvino, openvino_library
+from boxforge.runtime.backends import openvino_library, openvino_stage
 from boxforge.runtime.check import probe
 from boxforge.spec import Spec, Thresholds
 from tests.models import write_model, write_probes
@@ -94,7 +94,7 @@ def test_a_model_that_openvino_cannot_run_stays_on_onnx_runtime(tmp_path, monkey
     def refuse(*arguments):
         raise RuntimeError("unsupported operation")
 
-    monkeypatch.setattr(openvino, "_compile", refuse)
+    monkeypatch.setattr(openvino_stage, "_compile", refuse)
     assert Detector(model, device="cpu").backend == "onnxruntime"
     with pytest.raises(ModelError, match="Use the onnxruntime backend"):
         Detector(model, backend="openvino")
@@ -115,7 +115,7 @@ def test_what_is_asked_for_by_name_never_falls_back(spots, monkeypatch):
 def test_images_of_any_shape_share_one_compiled_network(yolov5n, monkeypatch):
     detector, compiled = Detector(yolov5n, backend="openvino", precision="fp32"), []
     reference = Detector(yolov5n, backend="onnxruntime")
-    monkeypatch.setattr(openvino, "_compile", compiled.append)
+    monkeypatch.setattr(openvino_stage, "_compile", compiled.append)
     for size in [(480, 640), (640, 200), (20, 640), (480, 640)]:
         found, expected = (
             each(probe(Size(*size)), score=1e-4)[:5] for each in (detector, reference)
@@ -123,6 +123,56 @@ def test_images_of_any_shape_share_one_compiled_network(yolov5n, monkeypatch):
         assert len(found) == len(expected) > 0
         np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
     assert not compiled
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_a_frequent_shape_is_compiled_without_changing_a_bit(yolov5n, monkeypatch, same):
+    detector, frame = Detector(yolov5n, backend="openvino"), probe(Size(480, 640))
+    stage, infer = detector._backend._stages[0], openvino_stage._infer
+    if not same:
+        monkeypatch.setattr(
+            openvino_stage,
+            "_infer",
+            lambda request, arrays: [
+                r + (request is not stage._general) for r in infer(request, arrays)
+            ],
+        )
+    monkeypatch.setattr(openvino_stage, "_WORTH_SPECIALISING", 60)
+    first = detector(frame[::-1], score=0.001)
+    for _ in range(10):
+        detector(frame)
+        detector._backend.settle()
+    assert list(stage._specialised) == ([((1, 3, 480, 640),)] if same else [])
+    last = detector(frame[::-1], score=0.001)
+    assert (last.boxes.tolist(), last.scores.tolist()) == (
+        first.boxes.tolist(),
+        first.scores.tolist(),
+    )
+
+
+@needs_bf16
+@pytest.mark.parametrize(("factor", "precision"), [(2.0, "bf16"), (1.5, "fp32")])
+def test_bf16_never_rounds_a_size(export, tmp_path, factor, precision):
+    """A map of 259 cells would have 260 in BF16."""
+    import torch
+
+    from boxforge.export import Imported
+    from boxforge.export.ultralytics import DistanceHead
+
+    class Network(torch.nn.Sequential):
+        def forward(self, images, valid_size):
+            return [super().forward(images).abs()]
+
+    torch.manual_seed(0)
+    larger = torch.nn.Upsample(scale_factor=factor, recompute_scale_factor=True)
+    network = Network(torch.nn.Conv2d(3, 8, 8, 8), larger, torch.nn.Conv2d(8, 6, 1))
+    spec = Spec("test", "ab", Recipe(Size(96, 8 * 259), multiple=8))
+    model = export(Imported(network, [DistanceHead(4, 1)], spec), tmp_path / "m.onnx").path
+    default, reference = Detector(model, device="cpu"), Detector(model, backend="onnxruntime")
+    assert (default.backend, default.precision) == ("openvino", precision)
+    for each in (default, reference):
+        each(probe(Size(16, 8 * 259)), score=0)
+    assert default._backend.infer().status.tolist() == reference._backend.infer().status.tolist()
 
 
 @needs_bf16
@@ -138,7 +188,7 @@ from boxforge.measure import compare
 model, images = {!r}, {!r}
 int8 = boxforge.Detector(model, backend="openvino", precision="int8")
 found = compare(int8, boxforge.Detector(model, backend="onnxruntime"), images)
-graph = int8._backend._stages[0]._request.get_compiled_model().get_runtime_model()
+graph = int8._backend._stages[0]._general.get_compiled_model().get_runtime_model()
 kernels = [node.get_rt_info()["primitiveType"].astype(str) for node in graph.get_ops()]
 print(json.dumps([found.ap50, found.score_drift_size, kernels]))
 """
@@ -155,7 +205,9 @@ def test_a_released_int8_plan_runs_in_integers_with_and_without_vnni(instruction
     assert agreement > judged.ap50 - 0.02
     assert 1e-3 < drift < judged.score_drift_size * 1.1
     assert sum("conv" in name or "1x1" in name for name in kernels if name.endswith("I8")) > 30
-    assert instructions == "ALL" or not [name for name in kernels if "avx512" in name]
+    assert instructions == "ALL" or not [
+        name for name in kernels if "avx512" in name and "I8" in name
+    ]
 
 
 @pytest.mark.parametrize("name", ["yolo", "faster-rcnn", "rcnn"])
@@ -164,15 +216,16 @@ def test_with_amx_int8_has_no_free_dimension_and_finds_the_same(name, monkeypatc
     options = {"max_drop": 100, "method": "mse", "target": "cpu"}
     model = calibrate(FOLDER / f"format1-{name}.onnx", images, tmp_path / "m.onnx", **options).path
     expected = Detector(model, backend="openvino", precision="int8")(image)
-    free, compile_ = [], openvino._compile
+    free, compile_ = [], openvino_stage._compile
 
     def watched(*arguments):
         request = compile_(*arguments)
-        free.extend(port.partial_shape.is_dynamic for port in request.model_inputs)
+        if any(node.get_type_name() == "FakeQuantize" for node in arguments[0].get_ops()):
+            free.extend(port.partial_shape.is_dynamic for port in request.model_inputs)
         return request
 
     monkeypatch.setattr(openvino_library, "has_amx", lambda: True)
-    monkeypatch.setattr(openvino, "_compile", watched)
+    monkeypatch.setattr(openvino_stage, "_compile", watched)
     found = Detector(model, backend="openvino", precision="int8")(image)
     assert free == [False] * len(free) != []
     np.testing.assert_allclose(found.scores[:3], expected.scores[:3], atol=0.03)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from boxforge.errors import ModelError
 from boxforge.export.anchors import AnchorHead, doubled_and_squared
 from boxforge.export.checkpoint import load_checkpoint, pickled_model
@@ -32,6 +34,10 @@ def load(request: Request) -> Imported:
     *layers, detect = model.cpu().float().model
     if type(detect).__name__ != "Detect":
         raise ModelError(f"The model ends in {type(detect).__name__}, not in a Detect layer.")
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Upsample) and layer.scale_factor == 2:
+            layer.recompute_scale_factor = None  # the same result, without arithmetic on sizes
 
     strides = detect.stride.tolist()
     heads = [

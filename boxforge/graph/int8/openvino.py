@@ -7,7 +7,7 @@ ONNX Runtime's pattern, on which the plan was judged, but for the image itself.
 
 import onnx_ir as ir
 
-from boxforge.graph.edit import tidy
+from boxforge.graph.edit import operands, tidy
 from boxforge.graph.int8.cpu import integer_region, round_to_uint8, use_integer_weights
 from boxforge.graph.int8.layers import weighted_layers
 from boxforge.graph.int8.pairs import constants
@@ -20,8 +20,11 @@ def quantize_for_openvino(model: ir.Model, plan: Plan) -> None:
     layers = [layer for layer in weighted_layers(graph) if layer.name in plan.layers]
     on_integers = integer_region(graph, layers).nodes
     for value in dict.fromkeys(layer.input for layer in layers):
-        uses = [use for use in value.uses() if use.node in on_integers]
-        round_to_uint8(graph, value, plan.ranges[str(value.name)], uses)
+        bounds = plan.ranges[str(value.name)]
+        uses: list[tuple[ir.Node, int]] = [use for use in value.uses() if use.node in on_integers]
+        if (pool := value.producer()) and pool.op_type == "MaxPool" and uses == list(value.uses()):
+            value, uses = operands(pool)[0], [(pool, 0)]  # the maximum is the same either way
+        round_to_uint8(graph, value, bounds, uses)
     for layer in layers:
         weights = plan.layers[layer.name]
         if layer.bias is not None:

@@ -1,7 +1,6 @@
 """OpenVINO on the CPU. It runs a model's layers, and ONNX Runtime runs the rest in FP32."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,17 @@ from boxforge.runtime.backends.base import Outputs
 from boxforge.runtime.backends.cpu_cache import ModelBytes
 from boxforge.runtime.backends.host import HostBackend
 from boxforge.runtime.backends.onnxruntime import default_threads, open_session
-from boxforge.runtime.backends.tuned import stages_for_openvino
+from boxforge.runtime.backends.openvino_stage import (
+    Arrays,
+    FixedShapeStage,
+    SpecialisingStage,
+    Stage,
+)
+from boxforge.runtime.backends.tuned import FP32_NETWORK, stages_for_openvino
 from boxforge.runtime.options import Options
 from boxforge.spec import ALL_THRESHOLDS, VALID_SIZE, output_layout
 
-Arrays = Mapping[str, NDArray[Any]]
-
 _OUTPUTS = list(output_layout(0))
-_KEPT_SHAPES = 16
 
 
 class OpenVinoBackend(HostBackend):
@@ -36,7 +38,7 @@ class OpenVinoBackend(HostBackend):
         int8 = options.precision == "int8"
         self.precision = "int8" if int8 else "bf16" if bf16 else "fp32"
         # On a CPU with AMX, OpenVINO crashes on an INT8 model that has any free dimension.
-        self.dense = by_shape = int8 and library.has_amx()
+        self.dense = int8 and library.has_amx()
         self.takes_bytes = spec.recipe.is_8_bit
         threads = options.threads or default_threads()
         self._stages: list[Callable[[Arrays], Arrays]] = []
@@ -44,10 +46,24 @@ class OpenVinoBackend(HostBackend):
         for role, graph in stages_for_openvino(model, int8, fixed, self.dense):
             if role == "rest":
                 self._stages.append(_OnnxRuntimeStage(graph, threads, model.path))
-            else:
-                network = role == "network"
-                stage = _OpenVinoStage(graph, threads, bf16 and network, by_shape and network)
-                self._stages.append(stage)
+            elif role == "pooling":
+                self._stages.append(Stage(graph, threads, bf16=False))
+            elif role == FP32_NETWORK and bf16:
+                raise ModelError(
+                    "The model computes sizes or indices in floating point, which BF16 would "
+                    "round. Use precision fp32."
+                )
+            elif self.dense:
+                self._stages.append(FixedShapeStage(graph, threads, bf16))
+            else:  # only the first network sees the same shapes again and again
+                kind = Stage if self._stages else SpecialisingStage
+                self._stages.append(kind(graph, threads, bf16))
+
+    def settle(self) -> None:
+        """Wait for any compilation in the background."""
+        for stage in self._stages:
+            if isinstance(stage, SpecialisingStage):
+                stage.wait()
 
     def infer(self) -> Outputs:
         try:
@@ -58,6 +74,7 @@ class OpenVinoBackend(HostBackend):
 
     def close(self) -> None:
         super().close()
+        self.settle()
         self._stages = []
 
     def _run(self, index: int) -> list[NDArray[Any]]:
@@ -68,45 +85,6 @@ class OpenVinoBackend(HostBackend):
         for stage in self._stages:
             values.update(stage(values))
         return [values[name] for name in _OUTPUTS]
-
-
-class _OpenVinoStage:
-    """Compiled once with free sizes, or with `by_shape` once for each shape of its inputs."""
-
-    def __init__(self, graph: bytes, threads: int, bf16: bool, by_shape: bool) -> None:
-        settings = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # it would pin the application's own thread too
-        }
-        try:
-            model = library.core().read_model(graph)
-            self._request = None if by_shape else _compile(model, settings)
-        except RuntimeError as error:
-            raise ModelError(
-                f"OpenVINO cannot run this model. Use the onnxruntime backend.\n{error}"
-            ) from error
-        self._inputs = [port.any_name for port in model.inputs]
-        self._outputs = [port.any_name for port in model.outputs]
-        if by_shape:
-            self._request_for = functools.lru_cache(_KEPT_SHAPES)(
-                functools.partial(_compile, model, settings)
-            )
-
-    def __call__(self, values: Arrays) -> Arrays:
-        # ONNX Runtime gives int64 as C's long long, a dtype that OpenVINO does not recognise.
-        arrays = [values[name].view(values[name].dtype.str) for name in self._inputs]
-        request = self._request or self._request_for(*(array.shape for array in arrays))
-        results = request.infer(arrays, share_inputs=True, share_outputs=True)
-        return dict(zip(self._outputs, results.values(), strict=True))
-
-
-def _compile(model: Any, settings: Mapping[str, object], *shapes: tuple[int, ...]) -> Any:
-    if shapes:
-        model = model.clone()
-        model.reshape(dict(enumerate(map(list, shapes))))
-    return library.core().compile_model(model, "CPU", settings).create_infer_request()
 
 
 class _OnnxRuntimeStage:

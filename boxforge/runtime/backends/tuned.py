@@ -6,6 +6,9 @@ from boxforge.recipe import Size
 from boxforge.runtime.backends.cpu_cache import ModelBytes, cached
 from boxforge.runtime.model_file import read_model
 
+FP32_NETWORK = "network with float sizes"
+"""The role of a network that BF16 would break at some sizes, which the check may not meet."""
+
 _AVX2, _AVX512 = 11, 13  # as OpenCV numbers them
 _LARGEST_FLOAT = 600 << 20  # a larger model's time is in its last layers, which nothing here helps
 
@@ -53,6 +56,7 @@ def stages_for_openvino(
         from boxforge.graph.split import split_convolutions
         from boxforge.graph.stages import split_into_stages
         from boxforge.graph.upsample import convolve_before_upsampling
+        from boxforge.graph.whole_sizes import has_float_sizes
 
         model, _ = read_model(source.path, source.content)
         plan = stored_plan(model, "cpu") if int8 else None
@@ -72,7 +76,8 @@ def stages_for_openvino(
             if role == "network":
                 split_convolutions(stage)
                 convolve_before_upsampling(stage)
-            parts[f"{index}.{role}"] = ir.to_proto(stage).SerializeToString()
+            name = FP32_NETWORK if role == "network" and has_float_sizes(stage.graph) else role
+            parts[f"{index}.{name}"] = ir.to_proto(stage).SerializeToString()
         return parts
 
     parts = cached(make, "openvino", source.digest, int8, canvas, dense)
