@@ -1,6 +1,7 @@
 """Everything else that a user waits for, with yolov5n: `python -m benchmarks.everyday DATA`."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import cv2
 
+from benchmarks import keep_peers_offline
 from benchmarks.material import Material
 from boxforge import Detector, draw
 
@@ -26,6 +28,19 @@ def seconds(call, runs=1):
 def command(*arguments, runs=1):
     words = [sys.executable, "-m", "boxforge", *map(str, arguments)]
     return seconds(lambda: subprocess.run(words, check=True, capture_output=True), runs)
+
+
+def exports(checkpoint, folder):
+    """Each in a new process, in turns. Ours includes its check, and theirs checks nothing."""
+    copy = shutil.copy(checkpoint, folder / "theirs.pt")
+    program = f"from ultralytics import YOLO; YOLO({str(copy)!r}).export(format='onnx')"
+
+    def theirs():
+        subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+    pairs = [(command("export", copy, "-o", folder / "m.onnx"), seconds(theirs)) for _ in range(3)]
+    own, other = map(statistics.median, zip(*pairs, strict=True))
+    return f"{own:.1f} s against {other:.1f} s: {own / other:.2f} times as long"
 
 
 def repeated(source, folder, count):
@@ -66,6 +81,9 @@ def measurements(material, folder):
     dog, photos = data / "darknet/data/dog.jpg", data / "coco-val"
     yield "--help", command("--help", runs=5)
     yield "export", command("export", material.source("yolov5n"), "-o", folder / "m.onnx")
+    yield "export YOLOv8s, beside Ultralytics", exports(material.source("YOLOv8s"), folder)
+    calibrating = "calibrate", model, "--images", data / "coco-calib", "-o", folder / "m.onnx"
+    yield "calibrate, 128 images", command(*calibrating)
     yield "detect, one picture", command("detect", model, dog, runs=5)
     yield "detect, 206 pictures", command("detect", model, photos, "--json")
     yield "the same with --save", command("detect", model, photos, "--save", folder / "drawn")
@@ -93,6 +111,7 @@ def measurements(material, folder):
 
 
 def main(data, work="build/benchmarks"):
+    keep_peers_offline()
     with tempfile.TemporaryDirectory() as folder:
         material = Material(Path(data).resolve(), Path(work).resolve())
         for name, result in measurements(material, Path(folder)):

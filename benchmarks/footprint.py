@@ -57,8 +57,10 @@ def main(data, work="build/benchmarks"):
     material = Material(Path(data).resolve(), Path(work).resolve())
     picture = repr(str(material.data / "darknet/data/dog.jpg"))
     model, source = (repr(str(get("YOLO11n"))) for get in (material.model, material.source))
+    ours = "from boxforge import Detector"
     for name, imported, used in [
-        ("boxforge", "from boxforge import Detector", f"Detector({model})({picture})"),
+        ("boxforge", ours, f"Detector({model}, backend='onnxruntime')({picture})"),
+        ("openvino", ours, f"Detector({model})({picture})"),  # on disk, the extra alone
         (
             "ultralytics-opencv-headless",
             "from ultralytics import YOLO",

@@ -97,14 +97,12 @@ def measure(source, data, folder, draws, peer_draws):
             f"{result.speed.float_ms / result.speed.int8_ms:.2f}x on this CPU; {result.summary}",
             flush=True,
         )
-        for pattern, backend in [("tensorrt", "simulation"), ("cpu", "onnxruntime")]:
-            loss = full - ap(
-                Detector(result.path, backend=backend, precision="int8", size=recipe.size)
-            )
-            losses.setdefault(f"boxforge, {pattern}", []).append(loss)
-            losses.setdefault(f"  estimated, {pattern}", []).append(
-                result.patterns[pattern].loss.points * full / result.ap
-            )
+        for backend in ("simulation", "onnxruntime", "openvino"):
+            int8 = Detector(result.path, backend=backend, precision="int8", size=recipe.size)
+            losses.setdefault(f"boxforge, {backend}", []).append(full - ap(int8))
+        for pattern, found in result.patterns.items():
+            estimate = found.loss.points * full / result.ap
+            losses.setdefault(f"  estimated, {pattern}", []).append(estimate)
         if draw < peer_draws:
             tensors = [
                 s.feeds(spec)["images"] for s in gather(chosen, spec, recipe.size, folder).usable

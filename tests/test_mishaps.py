@@ -13,7 +13,7 @@ import pytest
 from boxforge import Detector
 from boxforge.errors import UnavailableError
 from boxforge.files import replacing_together, write_atomically
-from boxforge.runtime.backends.tuned import tuned_model
+from boxforge.runtime.backends.cpu_cache import ModelBytes
 from tests import stops
 from tests.cli.run import BOXFORGE, boxforge_after, run, run_on_a_full_disk
 from tests.models import TINY_CFG, spotted, write_probes, write_spot_detector
@@ -140,14 +140,19 @@ def test_a_cfg_past_a_limit_is_refused_under_a_cap_on_memory(tiny_weights, tmp_p
         resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
-def test_a_model_that_is_replaced_as_it_opens_does_not_poison_the_cache(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+def test_a_model_replaced_as_it_opens_does_not_poison_the_cache(tmp_path, monkeypatch, name):
     monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
     first, second = (write_spot_detector(tmp_path / f"{g}.onnx", gain=g) for g in (1, 0.7))
-    content = first.read_bytes()
+    read = ModelBytes.read(first)
     second.replace(first)
-    tuned_model(first, content, int8=False)
-    first.write_bytes(content)
-    assert Detector(first, device="cpu")(spotted((0, 0, 0, 255))).scores == pytest.approx([1])
+    with pytest.MonkeyPatch.context() as racing:
+        racing.setattr(ModelBytes, "read", lambda path: read)
+        Detector(first, backend=name)
+    first.write_bytes(read.content)
+    assert Detector(first, backend=name, precision="fp32")(
+        spotted((0, 0, 0, 255))
+    ).scores == pytest.approx([1])
 
 
 def test_a_private_output_stays_private(tmp_path):

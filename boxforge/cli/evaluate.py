@@ -64,7 +64,8 @@ def evaluate(
             assert images is not None
             other: Any = {"model": against, "size": size}
             if against in get_args(Precision):
-                same = {"device": "cpu"} if against == "fp32" else {"backend": backend}
+                exact = {"backend": "onnxruntime", "device": "cpu"}
+                same = exact if against == "fp32" else {"backend": backend}
                 other = {
                     "model": model,
                     "precision": against,

@@ -1,5 +1,8 @@
 """Join a family's network, its heads and the shared tail into one ONNX model."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
@@ -9,36 +12,37 @@ from boxforge import __version__
 from boxforge.export.decode import Decode
 from boxforge.export.family import Imported
 from boxforge.export.own.onnx_file import OnnxNetwork
-from boxforge.export.trace import Tracer
+from boxforge.export.trace import trace_by_running, trace_symbolically
 from boxforge.graph.edit import forget_shapes, tidy
 from boxforge.graph.fold import fold_constants
 from boxforge.graph.fuse import fuse_into_convolutions
 from boxforge.graph.operators import DOMAIN, IR_VERSION, SHORTLIST, attach_functions
 from boxforge.graph.tail import end_with_nms
 from boxforge.kernels.proposals import Proposals
-from boxforge.recipe import Recipe
 from boxforge.spec import IMAGES, PROPOSAL_SCORE, PROPOSALS, VALID_SIZE
 
 
-def assemble(imported: Imported, trace: Tracer) -> ir.Model:
-    recipe, network = imported.spec.recipe, imported.network.eval()
+class _Example(NamedTuple):
+    inputs: list[Tensor]
+    raws: list[Tensor]
+
+
+def assemble(imported: Imported, quickly: bool) -> ir.Model:
+    """`quickly` chooses the tracer that does without symbolic shapes."""
+    recipe, network, regions = imported.spec.recipe, imported.network.eval(), imported.spec.regions
     batch: int | str = "batch" if imported.spec.batches else 1
-    images, valid_size = _examples(
-        recipe, 2 if imported.spec.batches else 1, large=bool(imported.spec.regions)
-    )
-    inputs: tuple[Tensor, ...] = (images, valid_size)
-    if regions := imported.spec.regions:
-        proposals = torch.tensor([0.0, 0.0, 8.0, 8.0]).repeat(len(images), 11, 1)
-        inputs += (proposals,) if regions.given else (torch.zeros(1), proposals)
-    with torch.no_grad():
-        raws = list(network(*inputs))
+    trace = trace_by_running if quickly else trace_symbolically
+    examples = [_example(imported, 2 if imported.spec.batches else 1, (3, 5))]
+    if quickly and (imported.spec.batches or recipe.multiple):
+        examples.append(_example(imported, 1, (4, 7)))
     by_image = [0] if imported.spec.batches else []
     by_size = [2, 3] if recipe.multiple else []
     if isinstance(network, OnnxNetwork):
         model = network.model
     else:
         by_rank = {1: [], 2: by_image, 3: [*by_image, 1], 4: by_image + by_size}
-        model = trace(network, inputs, [by_rank[each.ndim] for each in inputs])
+        free_axes = [by_rank[each.ndim] for each in examples[0].inputs]
+        model = trace(network, [each.inputs for each in examples], free_axes)
     graph = model.graph
     sides = ("height", "width") if recipe.multiple else recipe.size
     graph.inputs[0].name, graph.inputs[0].shape = IMAGES, ir.Shape([batch, 3, *sides])
@@ -49,7 +53,7 @@ def assemble(imported: Imported, trace: Tracer) -> ir.Model:
         graph.inputs[2].name = PROPOSAL_SCORE
         own = next(node for node in graph if node.op_type == Proposals.name)
         graph.inputs.pop().replace_all_uses_with(own.outputs[0])
-    _append_decode(graph, imported, raws, valid_size, trace)
+    _append_decode(graph, imported, examples, trace)
 
     # The two traces named their free sides independently, so equal names would mean nothing.
     forget_shapes(graph)
@@ -74,31 +78,40 @@ def assemble(imported: Imported, trace: Tracer) -> ir.Model:
     return model
 
 
-def _examples(recipe: Recipe, batch: int, large: bool) -> tuple[Tensor, Tensor]:
-    """Small, with no side equal to 1 or to another: tracing would take that for a rule.
-
-    A user's own backbone may not pad, and then needs a `large` one.
-    """
+def _example(imported: Imported, batch: int, steps: tuple[int, int]) -> _Example:
+    """Small, with no side equal to 1 or to another: symbolic tracing would take that for a rule."""
+    recipe, regions = imported.spec.recipe, imported.spec.regions
     size = recipe.size
     if recipe.multiple:
-        step = recipe.multiple * -(-(96 if large else 32) // recipe.multiple)
-        size = recipe.canvas((3 * step, 5 * step))
-    return torch.zeros(batch, 3, *size), torch.tensor([size] * batch, dtype=torch.int32)
+        least = 96 if regions else 32  # a user's own backbone may not pad
+        step = recipe.multiple * -(-least // recipe.multiple)
+        size = recipe.canvas((steps[0] * step, steps[1] * step))
+    inputs = [torch.zeros(batch, 3, *size), torch.tensor([size] * batch, dtype=torch.int32)]
+    if regions:
+        proposals = torch.tensor([0.0, 0.0, 8.0, 8.0]).repeat(batch, 11, 1)
+        inputs += [proposals] if regions.given else [torch.zeros(1), proposals]
+    with torch.no_grad():
+        return _Example(inputs, list(imported.network(*inputs)))
 
 
 def _append_decode(
-    graph: ir.Graph, imported: Imported, raws: list[Tensor], valid_size: Tensor, trace: Tracer
+    graph: ir.Graph, imported: Imported, examples: list[_Example], trace: Callable[..., ir.Model]
 ) -> None:
     """Continue from the network's raw outputs to the end of the model."""
-    by_image = [0] if len(valid_size) > 1 else []
+    module, raws = Decode(imported), examples[0].raws
+
+    def inputs_of(example: _Example, copies: int) -> list[Tensor]:
+        chosen = [cells.repeat(copies) for cells in module.every_cell(example.raws)]
+        return [*example.raws, *chosen, example.inputs[1]]
+
     raw_axes = [
         [axis for axis in range(raw.ndim) if value.shape is None or value.shape.is_dynamic(axis)]
         for raw, value in zip(raws, graph.outputs, strict=True)
     ]
-    module = Decode(imported)
-    chosen = [torch.cat([cells, cells]) for cells in module.every_cell(raws)]  # never a single one
-    free_axes = [*raw_axes, *[[0]] * len(chosen), by_image]
-    decode = trace(module, [*raws, *chosen, valid_size], free_axes).graph
+    free_axes = [*raw_axes, *[[0]] * len(imported.heads), [0] if imported.spec.batches else []]
+    # The number of chosen cells is never 1, and differs from one example to the next.
+    inputs = [inputs_of(examples[0], 2), inputs_of(examples[-1], 3)]
+    decode = trace(module, inputs, free_axes).graph
 
     raw_inputs, chosen_inputs = decode.inputs[: len(raws)], decode.inputs[len(raws) : -1]
     ir.convenience.replace_all_uses_with(

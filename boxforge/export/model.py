@@ -16,7 +16,6 @@ from boxforge.export.assemble import assemble
 from boxforge.export.family import Imported, Request
 from boxforge.export.names import given_names
 from boxforge.export.source import SourceBackend
-from boxforge.export.trace import Tracer, trace_by_running, trace_symbolically
 from boxforge.files import StrPath, output_path, replacing, require_downloaded
 from boxforge.recipe import Channels, Interpolation, Resize, SizeLike, Triple
 from boxforge.runtime.backends.onnxruntime import OnnxRuntimeBackend
@@ -122,16 +121,16 @@ def export_model(
 def _write_checked(imported: Imported, path: Path, frames: Sequence[Frame]) -> Agreement:
     """Use the quick tracer if it gives a graph that passes the check, and else the symbolic one."""
 
-    def write(trace: Tracer) -> Agreement:
-        ir.save(assemble(imported, trace), path)
+    def write(quickly: bool) -> Agreement:
+        ir.save(assemble(imported, quickly), path)
         return check(OnnxRuntimeBackend(path), SourceBackend(imported), frames)
 
     if not imported.spec.regions:  # only the symbolic tracer can emit our operators
         try:
-            return write(trace_by_running)
+            return write(quickly=True)
         except BoxforgeError as error:
             log.debug("Tracing again, with symbolic shapes: %s", error)
-    return write(trace_symbolically)
+    return write(quickly=False)
 
 
 def _importer_for(request: Request) -> Importer:

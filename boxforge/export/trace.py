@@ -3,9 +3,10 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import onnx
 import onnx_ir as ir
@@ -20,25 +21,38 @@ from boxforge.graph.operators import OPSET
 _torch: Any = torch  # its type stubs leave out the names that only the tracer needs
 
 Axes = Sequence[int]
-Tracer = Callable[[nn.Module, Sequence[Tensor], Sequence[Axes]], ir.Model]
-"""From a module, an example of each input, and the axes of each input whose size is free."""
+Inputs = Sequence[Tensor]
 
 
 def trace_by_running(
-    module: nn.Module, inputs: Sequence[Tensor], free_axes: Sequence[Axes]
+    module: nn.Module, examples: Sequence[Inputs], free_axes: Sequence[Axes]
 ) -> ir.Model:
-    """Record one run with TorchScript's tracer, which is quick and needs no symbolic shapes.
+    """Record a run on each example with TorchScript's tracer, which needs no symbolic shapes.
 
-    It raises if the module turns a size or a tensor into a Python value, since the graph would
-    then hold only for the examples.
+    `free_axes` has the axes of each input whose size may change, and the examples differ in all of
+    them. It raises if the tracer warns or the graphs differ, since a size has then been frozen.
     """
-    names = [f"input{index}" for index in range(len(inputs))]
+    first, *others = (_record(module, inputs, free_axes) for inputs in examples)
+    if any(other.graph.node != first.graph.node for other in others):
+        raise ModelError("The traced graph depends on the size of its example.")
+    model = ir.from_proto(first)
+    if any(node.op_type in ("If", "Loop") or "Sequence" in node.op_type for node in model.graph):
+        raise ModelError("The traced graph holds control flow.")
+    _restore_inputs(model.graph, examples[0], module.state_dict())
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _read_only_needed_sides(model.graph)
+    return model
+
+
+def _record(module: nn.Module, inputs: Inputs, free_axes: Sequence[Axes]) -> onnx.ModelProto:
+    names = _names(inputs)
     axes = {
         name: {axis: f"{name}.{axis}" for axis in free}
         for name, free in zip(names, free_axes, strict=True)
     }
     file: Any = io.BytesIO()
-    with _exporting(), _chunk_as_split():
+    # When it fails it prints its whole graph, through this function.
+    with _exporting(), _chunk_as_split(), mock.patch.object(torch._C, "_jit_onnx_log"):
         warnings.filterwarnings(
             "error", "(?!torch.*results are registered)", _torch.jit.TracerWarning
         )
@@ -53,22 +67,16 @@ def trace_by_running(
             export_params=False,  # it would copy the weights several times
             do_constant_folding=False,
         )
-    model = ir.from_proto(onnx.load_model_from_string(file.getvalue()))
-    if any(node.op_type in ("If", "Loop") or "Sequence" in node.op_type for node in model.graph):
-        raise ModelError("The traced graph holds control flow.")
-    _restore_inputs(model.graph, dict(zip(names, inputs, strict=True)), module.state_dict())
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    _read_only_needed_sides(model.graph)
-    return model
+    return onnx.load_model_from_string(file.getvalue())
 
 
 def trace_symbolically(
-    module: nn.Module, inputs: Sequence[Tensor], free_axes: Sequence[Axes]
+    module: nn.Module, examples: Sequence[Inputs], free_axes: Sequence[Axes]
 ) -> ir.Model:
     """Export with `torch.export`, which is slower, and follows Python's arithmetic on sizes."""
     import onnxscript.optimizer  # slow to import
 
-    shapes = torch.export.ShapesCollection()
+    inputs, shapes = examples[0], torch.export.ShapesCollection()
     for tensor, free in zip(inputs, free_axes, strict=True):
         shapes[tensor] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
     with _exporting():
@@ -110,14 +118,16 @@ def _chunk_as_split() -> Iterator[None]:
         _torch.onnx.unregister_custom_op_symbolic("prim::ConstantChunk", OPSET)
 
 
-def _restore_inputs(
-    graph: ir.Graph, examples: Mapping[str, Tensor], weights: Mapping[str, Tensor]
-) -> None:
+def _names(inputs: Inputs) -> list[str]:
+    return [f"input{index}" for index in range(len(inputs))]
+
+
+def _restore_inputs(graph: ir.Graph, inputs: Inputs, weights: Mapping[str, Tensor]) -> None:
     """The exporter drops the inputs that nothing reads, and has made the weights inputs."""
     found = {str(value.name): value for value in graph.inputs}
     graph.inputs[:] = [
         found.pop(name) if name in found else ir.val(name, ir.tensor(example.numpy()).dtype)
-        for name, example in examples.items()
+        for name, example in zip(_names(inputs), inputs, strict=True)
     ]
     for name, value in found.items():
         value.const_value = ir.tensor(weights[name].numpy(), name=name)

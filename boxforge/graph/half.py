@@ -21,6 +21,7 @@ _NEEDS_FP32 = _GROWS | {"LayerNormalization", "InstanceNormalization", "GroupNor
 _NEEDS_FP32 |= {"ReduceL2", "LpNormalization", "Cast", "GridSample"}
 _BOUNDED = frozenset(["Softmax", "Sigmoid", "Tanh", "Sin", "Cos", "LayerNormalization"])
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
+_BOX_MATRIX = 16  # values
 _MASKED = -30_000.0  # as good as minus infinity to a softmax, with room to add a logit
 
 
@@ -100,13 +101,20 @@ def _is_data(node: ir.Node, at: int) -> bool:
     return at == 0 if node.op_type == "Resize" else at > 0 or node.op_type not in REGION_OPERATORS
 
 
+def is_layer(node: ir.Node) -> bool:
+    """Whether it is a weighted layer. A product with a tiny matrix converts or moves boxes."""
+    constants = (constant_of(value) for value in operands(node)[:2])
+    tiny = any(array is not None and array.size <= _BOX_MATRIX for array in constants)
+    return node.op_type in WEIGHTED and not (tiny and node.op_type in ("MatMul", "Einsum"))
+
+
 def feeding_weighted_layers(graph: ir.Graph) -> set[ir.Node]:
     """The weighted layers, and the nodes whose values flow into one."""
     found: set[ir.Node] = set()
     for node in reversed(graph):
         results = (value for value in node.outputs if value.dtype in (FLOAT, None))
         uses = (use for value in results for use in value.uses())
-        if node.op_type in WEIGHTED or any(use.node in found and _is_data(*use) for use in uses):
+        if is_layer(node) or any(use.node in found and _is_data(*use) for use in uses):
             found.add(node)
     return found
 

@@ -18,7 +18,7 @@ from onnx_ir.passes import common
 
 from boxforge.graph.cut import extract, producers
 from boxforge.graph.edit import append, operands, replace_value, tidy
-from boxforge.graph.half import WEIGHTED
+from boxforge.graph.half import is_layer
 from boxforge.graph.int8.layers import Layer, is_plain
 from boxforge.graph.operators import SHORTLIST
 from boxforge.graph.whole_sizes import keep_sizes_whole
@@ -48,7 +48,7 @@ def split_into_stages(model: ir.Model) -> list[Stage]:
     feeding = _feeding_layers(graph, depths)
     network = _network_nodes(graph, depths, feeding)
     roles: dict[ir.Node, Role] = dict.fromkeys(graph, "rest")
-    roles |= dict.fromkeys(_pooling_nodes(graph), "pooling")
+    roles |= dict.fromkeys(_pooling_nodes(graph, depths, feeding - network), "pooling")
     roles |= dict.fromkeys(network, "network")
 
     def order(node: ir.Node) -> tuple[int, int]:
@@ -87,7 +87,7 @@ def _feeding_layers(graph: ir.Graph, depths: dict[ir.Node, int]) -> set[ir.Node]
             sparse.add(node)
     found: set[ir.Node] = set()
     for node in reversed(graph):
-        if node.op_type in WEIGHTED and node not in sparse and not _decodes_distances(node):
+        if is_layer(node) and node not in sparse and not _decodes_distances(node):
             found.add(node)
         if node in found:
             found.update(each for each in producers(node) if depths[each] == depths[node])
@@ -109,7 +109,7 @@ def _network_nodes(
     network: set[ir.Node] = set()
     for node in filter(feeding.__contains__, graph):
         follows = any(each in network and depths[each] == depths[node] for each in producers(node))
-        if depths[node] == 0 or node.op_type in WEIGHTED or follows:
+        if depths[node] == 0 or is_layer(node) or follows:
             network.add(node)
     # These change no value, and are quicker on all cores, while the map is still in their caches.
     for node in graph:
@@ -139,12 +139,18 @@ def _tell_shape(graph: ir.Graph, shape: ir.Node, depths: dict[ir.Node, int]) -> 
     return sliced
 
 
-def _pooling_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """Each level's RoIAlign, and the Concat that joins them."""
-    averaging = (node for node in graph if node.attributes.get_string("mode", "avg") == "avg")
-    aligns = {node for node in averaging if node.op_type == "RoiAlign"}
-    joins = (node for align in aligns for node in align.successors() if node.op_type == "Concat")
-    return aligns | {node for node in joins if aligns.issuperset(producers(node))}
+def _pooling_nodes(
+    graph: ir.Graph, depths: dict[ir.Node, int], before_network: set[ir.Node]
+) -> set[ir.Node]:
+    """Each level's RoIAlign, and what then arranges their results for the network."""
+    pooling: set[ir.Node] = set()
+    for node in graph:
+        if node.op_type == "RoiAlign" and node.attributes.get_string("mode", "avg") == "avg":
+            pooling.add(node)
+        elif node in before_network and not _is_barrier(node):
+            near = [each for each in producers(node) if depths[each] == depths[node]]
+            pooling.update([node] if near and pooling.issuperset(near) else [])
+    return pooling
 
 
 def _declare_channels(graph: ir.Graph) -> None:

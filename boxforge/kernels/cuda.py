@@ -262,7 +262,7 @@ def _count_devices() -> int:
     except (RuntimeError, InferenceError) as error:  # the first: no driver library to load
         raise UnavailableError(
             f"No NVIDIA GPU can be used here ({str(error).rstrip('.')}). "
-            "On a CPU, run the .onnx model on the onnxruntime backend."
+            "The .onnx model runs on the CPU, with the default backend and precision."
         ) from error
     _started_in.add(os.getpid())
     return int(call("cuDeviceGetCount"))

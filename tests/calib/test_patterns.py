@@ -47,7 +47,9 @@ def test_tensorrts_pattern_has_fp16_around_it_and_nothing_after_the_heads(calibr
     lowered = for_tensorrt(calibrated)
     onnx.checker.check_model(ir.to_proto(lowered), full_check=True)
     graph = lowered.graph
-    for conv in (node for node in graph if node.op_type == "Conv"):
+    convs = [node for node in graph if node.op_type == "Conv"]
+    assert all(conv.inputs[1].is_initializer() for conv in convs[:2])  # they have only 8 channels
+    for conv in convs[2:]:
         assert [value.producer().op_type for value in conv.inputs[:2]] == ["DequantizeLinear"] * 2
         assert conv.inputs[2].dtype == ir.DataType.FLOAT16
         assert len(conv.attributes.get_ints("kernel_shape")) == 2
@@ -111,7 +113,7 @@ def test_rounding_leaves_less_error_in_the_outputs_than_the_nearest_would():
     parameters = [add_constant(graph, "p", array) for array in (weights, np.zeros(20, np.float32))]
     moments = Moments(layer := Layer(ir.node("Gemm", [ir.val("x"), *parameters], {"transB": 1})))
     for part in np.split(inputs, 16):
-        moments.add(part)
+        moments.add(moments.patches(part, seed=0))
     integers, scales, bias = round_weights(layer, moments)
     ours = inputs @ (integers * scales[:, None] - weights).T + bias
     nearest = inputs @ (np.rint(weights / scales[:, None]) * scales[:, None] - weights).T
@@ -125,9 +127,8 @@ def test_rounding_leaves_less_error_in_the_outputs_than_the_nearest_would():
 )
 def test_each_method_treats_an_outlier_in_its_own_way(method, least, most):
     values = np.float32(np.append(np.random.default_rng(0).normal(size=2_000_000), 20))
-    (histogram := Histogram(Extremes(values.min(keepdims=True), values.max(keepdims=True), 1))).add(
-        values
-    )
+    histogram = Histogram(Extremes(values.min(keepdims=True), values.max(keepdims=True), 1))
+    histogram.counts += histogram.count(values)
     assert histogram.counts.sum() == len(values)
     order = np.abs(histogram.centres).argsort()
     assert (

@@ -156,7 +156,7 @@ def test_auto_takes_the_gpu_in_fp16(spots, gpu):
     "asked", [{"backend": "tensorrt"}, {"backend": "torch"}, {"precision": "fp16"}]
 )
 def test_what_is_asked_for_by_name_never_falls_back(spots, asked):
-    assert Detector(spots).backend == "onnxruntime"
+    assert Detector(spots).device == "CPU"
     with pytest.raises(UnavailableError, match="NVIDIA GPU"):
         Detector(spots, **asked)
 

@@ -40,6 +40,7 @@ def write_two_layers(path, offset=0.0):
         "down": np.array([1000.25, 1000.75, 1100.25, 1100.75, -offset]),
         "flat": np.array([0, 5, -1]),
         "parts": np.array([4, 1]),
+        "same_corners": np.eye(4),
         "cells": np.arange(96.0)[:, None] * 200,
     }
     body = """
@@ -49,7 +50,8 @@ def write_two_layers(path, offset=0.0):
         listed = Reshape (raw, flat)
         edges, rated = Split <axis = 1> (listed, parts)
         rows = Transpose <perm = [0, 2, 1]> (edges)
-        found = Add (rows, cells)
+        moved = Add (rows, cells)
+        found = MatMul (moved, same_corners)
     """
     return write_model(
         path, body, constants, Spec("stub", ["a"], Recipe(Size(64, 96)), Thresholds())
@@ -76,6 +78,12 @@ def test_bf16_rounds_the_layers_but_no_coordinate(tmp_path):
     assert found["bf16"].boxes[0, 1].tolist() == [1200.25, 1200.75, 1300.25, 1300.75]
     assert found["fp32"].scores[0, 0] == pytest.approx(201 / 255, abs=1e-6)
     assert 1e-4 < abs(found["bf16"].scores[0, 0] - 201 / 255) < 1e-2
+
+
+def test_fp16_leaves_a_product_of_boxes_and_a_matrix_in_fp32(tmp_path):
+    detector = Detector(write_two_layers(tmp_path / "m.onnx"), backend="simulation")
+    detector(np.full((64, 96, 3), 201, np.uint8))
+    assert detector._backend.infer().boxes[0, 95, 0] == pytest.approx(20_000.25, abs=0.3)
 
 
 @needs_bf16
@@ -259,16 +267,19 @@ print(boxforge.Detector({str(spots)!r}, device="cpu").backend, "openvino" in sys
     assert python(program) == "onnxruntime False\n"
 
 
-def test_a_forked_worker_can_open_its_own_detector(yolov5n):
+@pytest.mark.parametrize("parent", ["pass", "kept = opened()", "opened().close()"])
+def test_a_forked_worker_detects_and_exits_whatever_its_parent_did(spots, parent):
     program = f"""
-import os, signal, boxforge
-def count():
-    detector = boxforge.Detector({str(yolov5n)!r}, device="cpu")
-    return detector, len(detector({str(data_file("darknet/data/dog.jpg"))!r})[:2])
-kept = count()
+import os, signal, numpy, boxforge
+def opened():
+    detector = boxforge.Detector({str(spots)!r}, device="cpu")
+    assert len(detector(numpy.full((64, 96, 3), (0, 0, 255), "uint8"))) == 96
+    return detector
+{parent}
 if not os.fork():
     signal.alarm(30)
-    raise SystemExit(count()[1])
+    print(opened().backend, flush=True)
+    raise SystemExit(7)
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    assert python(program) == "2\n"
+    assert python(program).split() == ["openvino" if parent == "pass" else "onnxruntime", "7"]

@@ -36,7 +36,7 @@ def test_a_checkpoint_goes_to_the_raw_graph_in_one_command(tiny_weights, tmp_pat
 
 
 def test_coco_results_take_the_datasets_own_ids(spots):
-    found = Detector(spots, device="cpu")(FRAME)
+    found = Detector(spots, device="cpu", precision="fp32")(FRAME)
     rows = found.to_coco(42, {"blue": 90, "red": 7})
     assert [(row["category_id"], row["bbox"]) for row in rows] == [
         (7, [16, 8, 8, 8]),

@@ -9,7 +9,7 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
-from boxforge.errors import BoxforgeError, OptionError, UnavailableError
+from boxforge.errors import BoxforgeError, ModelError, OptionError, UnavailableError
 from boxforge.runtime.backends import openvino_library
 from boxforge.runtime.backends.base import Backend
 from boxforge.runtime.backends.cpu_cache import ModelBytes, cached
@@ -28,8 +28,11 @@ def open_on_cpu(path: Path, name: BackendName, options: Options) -> Backend:
     if name == "auto" and _openvino_is_usable():
         model = ModelBytes.read(path)
         bf16 = _takes_bf16(model, options)
-        if not (fault := _fault(model, bf16, options)):
-            return OpenVinoBackend(model, options, bf16)
+        try:
+            if not (fault := _fault(model, bf16, options)):
+                return OpenVinoBackend(model, options, bf16)
+        except ModelError as error:  # if the file is at fault, ONNX Runtime says so too
+            fault = str(error)
         backend = OnnxRuntimeBackend(path, options)
         log.info("OpenVINO is not used for this model. %s", fault)
         return backend
@@ -40,7 +43,7 @@ def _openvino_is_usable() -> bool:
     if not find_spec("openvino"):
         return False
     try:
-        openvino_library.load()
+        openvino_library.core()
     except UnavailableError as error:
         log.warning("%s Using ONNX Runtime instead.", error)
         return False

@@ -8,13 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.errors import UnavailableError, needs_extra
+from boxforge.runtime.forks import bind_to_process
 
 # Earlier versions report every import to their vendor, and no variable stops them.
 _PACKAGES, _OLDEST = ("openvino", "openvino-telemetry"), (2026, 5)
+_started_in: set[int] = set()
+
+
+def core() -> Any:
+    if _started_in and os.getpid() not in _started_in:
+        raise UnavailableError(
+            "This process was forked from one that uses OpenVINO, whose threads do not survive a "
+            'fork. For that backend, start workers with multiprocessing\'s "spawn", or open no '
+            "detector before the fork."
+        )
+    return _core()
 
 
 @functools.cache
-def load() -> Any:
+def _core() -> Any:
+    started = _load().Core()
+    _started_in.add(bind_to_process(started))
+    return started
+
+
+def _load() -> Any:
     for name in _PACKAGES:
         for found in metadata.distributions(name=name):
             if tuple(map(int, re.findall(r"\d+", found.version))) < _OLDEST:
@@ -30,11 +48,6 @@ def load() -> Any:
     except ImportError as error:
         raise UnavailableError(f"openvino is installed but does not import: {error}") from error
     return openvino
-
-
-@functools.cache
-def core() -> Any:
-    return load().Core()
 
 
 def has_native_bf16() -> bool:

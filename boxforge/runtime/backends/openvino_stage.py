@@ -1,7 +1,6 @@
 """One stage of a model on OpenVINO, compiled for the shapes that it meets."""
 
 import functools
-import os
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,15 +19,6 @@ Shapes = tuple[tuple[int, ...], ...]
 _KEPT_SHAPES = 8
 _USES_BEFORE_SPECIALISING = 8
 _WORTH_SPECIALISING = 0.1  # seconds for a run; it saves a millisecond or two, whatever the model
-
-# A child that was forked in the middle of a compilation would inherit OpenVINO's locks.
-_COMPILING = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_COMPILING.acquire,
-        after_in_parent=_COMPILING.release,
-        after_in_child=_COMPILING.release,
-    )
 
 
 class Stage:
@@ -110,7 +100,7 @@ class SpecialisingStage(Stage):
     ) -> None:
         # With free sizes OpenVINO generates no fused kernels, and they round differently.
         settings = self._settings | {"SNIPPETS_MODE": "DISABLE"}
-        with _COMPILING, suppress(RuntimeError):
+        with suppress(RuntimeError):
             request = _compile(self._model, settings, shapes)
             if [each.tobytes() for each in _infer(request, arrays)] == expected:
                 self._specialised[shapes] = request
