@@ -19,7 +19,13 @@ from boxforge.runtime.check import probe
 from tests.outside import data_file
 
 
-def test_the_kernel_benchmarks_compare_equal_work(emulator, gpu):
+def test_the_kernel_benchmarks_compare_equal_work(emulator, gpu, monkeypatch):
+    def on_the_device(tensor, address_of=torch.Tensor.data_ptr):
+        storage = tensor.untyped_storage()
+        emulator.adopt(storage, storage.data_ptr(), storage.nbytes())
+        return address_of(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "data_ptr", on_the_device)
     bench = kernels.Bench(cuda.Resources(), device="cpu", runs=1)
     with gpu:
         assert bench.nms(300, 5).same

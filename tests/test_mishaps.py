@@ -150,9 +150,8 @@ def test_a_model_replaced_as_it_opens_does_not_poison_the_cache(tmp_path, monkey
         racing.setattr(ModelBytes, "read", lambda path: read)
         Detector(first, backend=name)
     first.write_bytes(read.content)
-    assert Detector(first, backend=name, precision="fp32")(
-        spotted((0, 0, 0, 255))
-    ).scores == pytest.approx([1])
+    found = Detector(first, backend=name, precision="fp32")(spotted((0, 0, 0, 255)))
+    assert found.scores == pytest.approx([1])
 
 
 def test_a_private_output_stays_private(tmp_path):
