@@ -107,6 +107,8 @@ def measure(model, material, given):
                 for comparison in compared:
                     if row := row_for(comparison, outcomes, outcomes.get(rivals[0].name)):
                         row |= {"model": model, **case._asdict()}
+                        if model in entrants.SQUARE and not row["same_size"]:
+                            row["agree"] = None  # another input size gives other boxes
                         if case.table or given.avx2:
                             aims = given.avx2 and row["table"] == entrants.DEFAULTS
                             row |= {"target": AVX2_TARGET if aims else None}

@@ -8,19 +8,18 @@ import os
 import re
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 HEADER = """\
-| Model | Weights | Export | Peak memory | Same boxes as | FP16 engine | FP16 check | INT8 engine |
-|---|--:|--:|--:|---|--:|--:|--:|
+| Model | Weights | Same boxes as | FP16 engine | FP16 check | INT8 engine |
+|---|--:|---|--:|--:|--:|
 """
 
 
 def alone(function, *arguments):
-    """In a new process, so that its time and memory are its own."""
+    """In a new process, so that its memory is given back."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -34,9 +33,7 @@ def write_source(name, folder):
 def export(source, options, folder):
     from tests import zoo
 
-    model = zoo.export(source, options, folder)
-    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return model, time.process_time(), int(peak[1]) * 1024
+    return zoo.export(source, options, folder)
 
 
 def prove(name, source, options, model):
@@ -62,8 +59,8 @@ def row(name):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["BOXFORGE_CACHE"] = folder
         source, options = alone(write_source, name, Path(folder))
-        model, seconds, peak = alone(export, source, options, Path(folder))
-        measured = f"{model.stat().st_size / 4e6:.1f} M | {seconds:.0f} s | {peak / 1e9:.1f} GB"
+        model = alone(export, source, options, Path(folder))
+        measured = f"{model.stat().st_size / 4e6:.1f} M"
         line = f"| `{name}` | {measured} | {alone(prove, name, source, options, model)} |\n"
     print(line, end="", flush=True)
     return line
