@@ -7,6 +7,7 @@ The peers need `pip install '.[peers]'`, and YOLOv5's rows a checkout of ultraly
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing, contextmanager, nullcontext
@@ -61,6 +62,15 @@ def one_core_busy():
             process.kill()
 
 
+def held_to_avx2(everyone):
+    """OpenVINO would still choose BF16, so its FP32 stands for its default on such a CPU."""
+    for each in everyone:
+        if each.name == "OpenVINO, FP32":
+            yield each._replace(name="OpenVINO")
+        elif not re.search("^OpenVINO|ONNX Runtime|FP32", each.name):
+            yield each
+
+
 def row_for(comparison, outcomes, reference):
     ran = [name for name in comparison.peers if name in outcomes]
     if not ran or comparison.ours not in outcomes:
@@ -85,7 +95,7 @@ def measure(model, material, given):
     rivals = list(entrants.peers(model, material, given.yolov5))
     everyone = [*entrants.ours(model, material), *rivals]
     if given.avx2:
-        everyone = [e for e in everyone if "ONNX Runtime" not in e.name and "FP32" not in e.name]
+        everyone = list(held_to_avx2(everyone))
     planned = cases(model, scenes, given.quick)
     for batch in dict.fromkeys(case.batch for case in planned):
         with closing(Contest(everyone, batch)) as contest:

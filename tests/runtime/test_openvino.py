@@ -68,6 +68,11 @@ def test_auto_takes_openvino_and_bf16_where_the_cpu_has_it(tmp_path):
     assert (detector.backend, detector.precision) == ("openvino", "bf16" if HAS_BF16 else "fp32")
 
 
+def test_kernels_that_are_held_to_avx2_run_in_fp32(spots):
+    program = f"import boxforge; print(boxforge.Detector({str(spots)!r}, device='cpu'))"
+    assert python(program, ONEDNN_MAX_CPU_ISA="AVX2") == "openvino (fp32, CPU)\n"
+
+
 @needs_bf16
 def test_bf16_rounds_the_layers_but_no_coordinate(tmp_path):
     model, found = write_two_layers(tmp_path / "m.onnx"), {}

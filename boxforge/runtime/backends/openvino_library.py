@@ -51,7 +51,10 @@ def _load() -> Any:
 
 
 def has_native_bf16() -> bool:
-    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    """OpenVINO still lists BF16 when its kernels are held to an older instruction set."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    held_back = re.fullmatch("SSE41|AVX|AVX2.*|AVX512_CORE(_VNNI)?", limit.upper())
+    return not held_back and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def has_amx() -> bool:
