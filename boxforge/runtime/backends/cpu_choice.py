@@ -76,10 +76,10 @@ def _fault(model: ModelBytes, bf16: bool, options: Options) -> str:
         from boxforge.runtime.check import check, check_frames
 
         threads = options.threads or 0
-        session = open_session(model.content, spin=False, threads=threads, origin=model.path)
-        reference = SessionBackend(session, model.spec, canvas=None, batch=1)
-        reference.name = "onnxruntime"
         try:
+            session = open_session(model.content, spin=False, threads=threads, origin=model.path)
+            reference = SessionBackend(session, model.spec, canvas=None, batch=1)
+            reference.name = "onnxruntime"
             with closing(OpenVinoBackend(model, Options(threads=options.threads), bf16)) as tested:
                 check(tested, reference, check_frames())
         except BoxforgeError as error:
