@@ -149,7 +149,8 @@ def _pooling_nodes(
             pooling.add(node)
         elif node in before_network and not _is_barrier(node):
             near = [each for each in producers(node) if depths[each] == depths[node]]
-            pooling.update([node] if near and pooling.issuperset(near) else [])
+            if near and pooling.issuperset(near):
+                pooling.add(node)
     return pooling
 
 

@@ -29,7 +29,7 @@ def open_on_cpu(path: Path, name: BackendName, options: Options) -> Backend:
         model = ModelBytes.read(path)
         bf16 = _takes_bf16(model, options)
         try:
-            if not (fault := _fault(model, bf16, options)):
+            if bf16 or not (fault := _fault(model, False, options)):
                 return OpenVinoBackend(model, options, bf16)
         except ModelError as error:  # if the file is at fault, ONNX Runtime says so too
             fault = str(error)
@@ -56,9 +56,11 @@ def _openvino_by_name(model: ModelBytes, options: Options) -> Backend:
             f"Precision bf16 needs a CPU with BF16 instructions, and {openvino_library.cpu_name()} "
             "has none. Use precision fp32 or int8."
         )
-    bf16 = options.precision == "bf16" or _takes_bf16(model, options)
-    backend = OpenVinoBackend(model, options, bf16)
-    if fault := _fault(model, bf16, options):
+    by_name = options.precision == "bf16"
+    if not by_name and _takes_bf16(model, options):
+        return OpenVinoBackend(model, options, bf16=True)
+    backend = OpenVinoBackend(model, options, bf16=by_name)
+    if fault := _fault(model, by_name, options):
         log.warning("%s", fault)
     return backend
 
