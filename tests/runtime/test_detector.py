@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -156,7 +157,7 @@ def test_auto_takes_the_gpu_in_fp16(spots, gpu):
     "asked", [{"backend": "tensorrt"}, {"backend": "torch"}, {"precision": "fp16"}]
 )
 def test_what_is_asked_for_by_name_never_falls_back(spots, asked):
-    assert Detector(spots).device == "CPU"
+    assert Detector(spots).backend == ("openvino" if find_spec("openvino") else "onnxruntime")
     with pytest.raises(UnavailableError, match="NVIDIA GPU"):
         Detector(spots, **asked)
 

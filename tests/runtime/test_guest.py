@@ -29,14 +29,15 @@ def test_eight_threads_each_get_their_own_answer(spots, backend, request):
 
 
 @pytest.mark.parametrize("torch_at", ["never", "torch first", "torch last"])
-def test_a_fork_gets_an_error_and_exit_by_exception_is_clean(spots, torch_at):
+@pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+def test_a_fork_gets_an_error_and_exit_by_exception_is_clean(spots, torch_at, name):
     program = f"""
 import os, sys, numpy
 {"import torch" * (torch_at == "torch first")}
 import boxforge
 from boxforge.runtime.backends import onnxruntime
 onnxruntime.default_threads = lambda: 2
-detector = boxforge.Detector({str(spots)!r})
+detector = boxforge.Detector({str(spots)!r}, backend={name!r})
 {"import torch" * (torch_at == "torch last")}
 frame = numpy.full((64, 96, 3), (0, 0, 255), "uint8")
 detector(frame)
